@@ -1,0 +1,59 @@
+"""What a shard or coordinator process is started with."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Durability = Literal["journal", "fsync", "none"]
+
+
+@dataclass(frozen=True)
+class Security:
+    token: str | None = field(default=None, repr=False)
+    # PEM files. With a certificate, the process serves TLS only.
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    # What the coordinator verifies shards against; the certificate itself if unset.
+    ca_file: Path | None = None
+
+
+@dataclass(frozen=True)
+class Listener:
+    host: str
+    # Fixed for the life of the cluster, so that clients find a restarted process where it was.
+    port: int
+    metrics_port: int | None = None
+
+
+@dataclass(frozen=True)
+class ShardAddress:
+    # Where the coordinator and clients reach the shard.
+    address: str
+    # Where clients that reached the coordinator over loopback do, if its port is published there.
+    loopback_address: str = ""
+
+
+@dataclass(frozen=True)
+class ShardConfig:
+    index: int
+    shards: int
+    listener: Listener
+    folder: Path
+    durability: Durability = "journal"
+    security: Security = Security()
+    # Bytes that tables may take. Unset: a share of the machine's or the container's memory.
+    memory_budget: int | None = None
+    # Shards on this machine, which share that default.
+    neighbours: int = 1
+    node: str = ""
+
+
+@dataclass(frozen=True)
+class CoordinatorConfig:
+    listener: Listener
+    folder: Path
+    shards: tuple[ShardAddress, ...]
+    # An absolute path or a pyarrow URI that every node can reach.
+    checkpoint_dir: str
+    durability: Durability = "journal"
+    security: Security = Security()
