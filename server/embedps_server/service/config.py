@@ -39,6 +39,8 @@ class ShardConfig:
     shards: int
     listener: Listener
     folder: Path
+    # The same as the coordinator's: a shard takes no path from a request.
+    checkpoint_dir: str
     durability: Durability = "journal"
     security: Security = Security()
     # Bytes that tables may take. Unset: a share of the machine's or the container's memory.

@@ -1,0 +1,1 @@
+"""Generated from protos/embedps/v1 by `make protos`."""
