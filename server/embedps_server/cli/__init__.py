@@ -1,0 +1,49 @@
+"""psctl. Command modules import embedps, NumPy and rich inside their functions, to keep --help quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ..cluster.errors import error_kind
+from . import exit_codes, printer
+
+app = typer.Typer(
+    name="psctl",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        printer.result(f"embedps {version('embedps')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _psctl(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Start, watch, back up and stop an embedps cluster."""
+
+
+def main() -> None:
+    """Run psctl. An error that the user can act on is one message and an exit code."""
+    try:
+        app()
+    except KeyboardInterrupt:
+        sys.exit(exit_codes.INTERRUPTED)
+    except Exception as error:
+        kind = error_kind(error)
+        if kind is None and not isinstance(error, OSError):
+            raise
+        printer.note(f"error: {error}")
+        sys.exit(exit_codes.BY_ERROR.get(kind or "", exit_codes.FAILED))

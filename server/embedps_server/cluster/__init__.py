@@ -1,0 +1,1 @@
+"""Processes and Ray: what starts, places, restarts and stops the servers."""
