@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..cluster.errors import error_kind
-from . import exit_codes, printer
+from . import admin, exit_codes, health, nodes, printer
 
 app = typer.Typer(
     name="psctl",
@@ -16,6 +16,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command()(nodes.up)
+app.command()(nodes.join)
+app.command()(admin.down)
+app.command()(admin.logs)
+app.command()(health.health)
+app.add_typer(admin.shard_app, name="shard")
 
 
 def _print_version(wanted: bool) -> None:

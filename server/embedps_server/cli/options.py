@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,6 +52,16 @@ def read_token(token_file: Path | None, variable: str = "EMBEDPS_TOKEN") -> str 
     if not token:
         raise invalid(f"the token file {token_file} is empty")
     return token
+
+
+def parse_size(text: str) -> int:
+    """Bytes from "512MiB", "8G" or "2GB". Only "kB", "MB", "GB" and "TB" are powers of 1,000."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(ib?|b)?|b)?", text.strip().lower())
+    if match:
+        base = 1000 if match[3] == "b" else 1024
+        if size := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):
+            return size
+    raise typer.BadParameter(f"expected a size such as 512MiB or 8GiB, got {text!r}")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,97 @@
+"""What a node is started with. It travels as JSON, through pipes and the environment, never arguments."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ..service.config import Durability, Security
+from .errors import invalid
+
+COORDINATOR = "coordinator"
+MAX_SHARDS = 1024
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """What differs from one machine to the next. Paths are absolute."""
+
+    data_dir: str
+    # What the servers bind, and the name or address by which others reach them.
+    host: str = "127.0.0.1"
+    advertise: str = "127.0.0.1"
+    # Whether clients that reach the coordinator over loopback find this node's shards there too.
+    on_loopback: bool = False
+    token: str | None = field(default=None, repr=False)
+    cert_file: str | None = None
+    key_file: str | None = None
+    ca_file: str | None = None
+    memory_budget: int | None = None
+
+    @property
+    def logs(self) -> Path:
+        return Path(self.data_dir, "logs")
+
+    @property
+    def security(self) -> Security:
+        files = (self.cert_file, self.key_file, self.ca_file)
+        return Security(self.token, *(Path(file) if file else None for file in files))
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """What the head decides for all. Shard i listens on `port + 1 + i`, and likewise for metrics."""
+
+    shards: int
+    port: int
+    checkpoint_dir: str
+    durability: Durability = "journal"
+    metrics_port: int | None = None
+    # Joined nodes that hold the shards. With 0, the head holds them.
+    nodes: int = 0
+    # The Ray port that those nodes join.
+    ray_port: int = 0
+    # A Ray cluster that someone else runs, to deploy onto.
+    ray_address: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A head, which has `cluster`, or a node that joins the one at `head`."""
+
+    node: NodeSettings
+    cluster: ClusterSettings | None = None
+    head: str | None = None
+    ray_token: str | None = field(default=None, repr=False)
+    # The process with which this node ends; None if it is detached.
+    owner: int | None = None
+    # Whether the data folder goes when the node does.
+    temporary: bool = False
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Plan":
+        fields = json.loads(text)
+        node, cluster = fields.pop("node"), fields.pop("cluster")
+        return cls(NodeSettings(**node), ClusterSettings(**cluster) if cluster else None, **fields)
+
+
+def checkpoint_location(checkpoint_dir: str | Path | None, data_dir: Path) -> str:
+    if checkpoint_dir is None:
+        return str(data_dir / "checkpoints")
+    if "://" in str(checkpoint_dir):
+        return str(checkpoint_dir)
+    return str(Path(checkpoint_dir).expanduser().resolve())
+
+
+def shard_name(index: int) -> str:
+    """The name of a shard's actor, folder and log."""
+    return f"shard-{index}"
+
+
+def check_token(token: str | None) -> None:
+    # It travels in a gRPC header.
+    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
+        raise invalid("a token must be 1 to 1,024 ASCII characters, with no spaces or line breaks")
