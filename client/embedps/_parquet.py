@@ -65,7 +65,9 @@ def _write(file: Any, chunks: Iterable["Rows"]) -> None:
     checksum, erased, has_rows, cursor = xxhash.xxh3_64(), 0, False, None
     # Trained floats neither repeat nor compress.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": ["id"]}
-    with pq.ParquetWriter(file, schema, write_page_checksum=True, **options) as writer:
+    with pq.ParquetWriter(
+        file, schema, data_page_version="1.0", write_page_checksum=True, **options
+    ) as writer:
         for rows in itertools.chain([chunk], chunks):
             if rows.value_shape != shape:
                 raise InvalidArgument(f"expected chunks with rows of shape {shape}, got {rows.value_shape}")
