@@ -1,0 +1,1 @@
+"""The trainers that are timed, each loaded by name inside a worker process."""
