@@ -1,7 +1,5 @@
 """psctl up and psctl join: run a node on this machine."""
 
-import hashlib
-import hmac
 import os
 import secrets
 import signal
@@ -19,51 +17,29 @@ from ..cluster.launcher import Launcher
 from ..cluster.settings import (
     MAX_SHARDS,
     ClusterSettings,
-    NodeSettings,
     Plan,
-    check_token,
     checkpoint_location,
 )
 from ..service.config import Durability
 from . import exit_codes, printer
 from .admin import print_records
-from .options import DEFAULT_PORT, TokenFile, parse_size, read_token
+from .node_options import (
+    Advertise,
+    DataDir,
+    Detach,
+    Insecure,
+    JoinTokenFile,
+    MemoryBudget,
+    TlsCert,
+    TlsKey,
+    check_guarded,
+    node_settings,
+    ray_token_from,
+)
+from .options import DEFAULT_PORT, TokenFile, read_token
 
 DEFAULT_RAY_PORT = 7779
 DEFAULT_SHARDS = 2
-
-DataDir = Annotated[
-    Path,
-    typer.Option(
-        envvar="EMBEDPS_DATA_DIR", file_okay=False, help="Where this node keeps its tables and logs."
-    ),
-]
-Advertise = Annotated[
-    str | None, typer.Option(metavar="HOST", help="The name or address by which others reach this node.")
-]
-Detach = Annotated[bool, typer.Option("--detach", "-d", help="Go on in the background.")]
-Insecure = Annotated[bool, typer.Option("--insecure", help="Allow listening beyond loopback with no token.")]
-JoinTokenFile = Annotated[
-    Path | None,
-    typer.Option(
-        envvar="EMBEDPS_JOIN_TOKEN_FILE",
-        exists=True,
-        dir_okay=False,
-        help="A file with the secret that nodes share. Default: EMBEDPS_JOIN_TOKEN, or else the token.",
-    ),
-]
-TlsCert = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="This node's PEM certificate. Turns TLS on.")
-]
-TlsKey = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="The certificate's PEM key.")]
-MemoryBudget = Annotated[
-    int | None,
-    typer.Option(
-        parser=parse_size,
-        metavar="SIZE",
-        help="Memory for each shard's tables, such as 8GiB. Default: a share of the machine's.",
-    ),
-]
 
 
 def up(
@@ -123,11 +99,11 @@ def up(
         raise invalid("--advertise does not go with --ray-address: each node is known by its address in Ray")
     token = read_token(token_file)
     advertise = advertise or (socket.gethostname() if addresses.is_wildcard(host) else host)
-    node = _node(data_dir, host, advertise, token, insecure, (tls_cert, tls_key, tls_ca), memory_budget)
-    if joinable and not addresses.is_loopback(host) and addresses.is_loopback(advertise):
-        raise invalid(
-            f"{advertise} is a loopback address here; give one that the nodes reach with --advertise"
-        )
+    node = node_settings(
+        data_dir, host, advertise, token, insecure, (tls_cert, tls_key, tls_ca), memory_budget
+    )
+    if joinable and addresses.is_loopback(host) != addresses.is_loopback(advertise):
+        raise invalid(f"--host ({host}) and --advertise ({advertise}) must both be loopback, or neither")
     cluster = ClusterSettings(
         shards=shards or len(placement.recall(node.data_dir)) or DEFAULT_SHARDS,
         port=port,
@@ -142,7 +118,7 @@ def up(
     if (nodes or ray_address) and checkpoint_dir is None:
         printer.note("note: checkpoints need a --checkpoint-dir that every node shares")
     ray_token = (
-        None if ray_address else _ray_token(join_token_file, token) if nodes else secrets.token_hex(32)
+        None if ray_address else ray_token_from(join_token_file, token) if nodes else secrets.token_hex(32)
     )
     owner = None if detach else os.getpid()
     plan = Plan(node, cluster, ray_token=ray_token, owner=owner)
@@ -182,56 +158,21 @@ def join(
     """Add this machine to a cluster as a node. It waits for the head, and joins again when that restarts."""
     head_host, head_port = addresses.split_address(head, DEFAULT_RAY_PORT)
     token = read_token(token_file)
+    # Ray listens on the network that leads to the head, whatever --host is.
+    check_guarded(head_host, token, insecure)
     host = host or addresses.own_ip_towards(head_host)
     advertise = advertise or (addresses.own_ip_towards(head_host) if addresses.is_wildcard(host) else host)
-    node = _node(data_dir, host, advertise, token, insecure, (tls_cert, tls_key, None), memory_budget)
+    node = node_settings(data_dir, host, advertise, token, insecure, (tls_cert, tls_key, None), memory_budget)
     plan = Plan(
         replace(node, on_loopback=published_on_loopback),
         head=addresses.join_address(head_host, head_port),
-        ray_token=_ray_token(join_token_file, token),
+        ray_token=ray_token_from(join_token_file, token),
         owner=None if detach else os.getpid(),
     )
     if detach:
         _start_and_return(plan)
     else:
         _run_in_foreground(plan)
-
-
-def _node(
-    data_dir: Path,
-    host: str,
-    advertise: str,
-    token: str | None,
-    insecure: bool,
-    tls: tuple[Path | None, Path | None, Path | None],
-    memory_budget: int | None,
-) -> NodeSettings:
-    check_token(token)
-    if token is None and not insecure and not addresses.is_loopback(host):
-        raise invalid(
-            f"anyone who reaches {host} could read and change every table: "
-            "set EMBEDPS_TOKEN or --token-file, or pass --insecure"
-        )
-    cert, key, ca = (str(file.absolute()) if file else None for file in tls)
-    if cert or key or ca:
-        _check_certificate(cert, key)
-    folder = str(data_dir.expanduser().resolve())
-    return NodeSettings(
-        folder, host, advertise, addresses.is_wildcard(host), token, cert, key, ca, memory_budget
-    )
-
-
-def _check_certificate(cert: str | None, key: str | None) -> None:
-    import ssl
-
-    if not (cert and key):
-        raise invalid("TLS needs both --tls-cert and --tls-key")
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
-    except ssl.SSLError as error:
-        raise invalid(
-            f"{cert} and {key} are not a PEM certificate and its unencrypted key: {error}"
-        ) from None
 
 
 def _check_ports(cluster: ClusterSettings) -> None:
@@ -242,12 +183,6 @@ def _check_ports(cluster: ClusterSettings) -> None:
             f"--port and --metrics-port each begin a run of {1 + cluster.shards} ports, "
             "which must end by 65535 and overlap neither each other nor --ray-port"
         )
-
-
-def _ray_token(join_token_file: Path | None, token: str | None) -> str:
-    # Derived, because Ray sends its token unencrypted.
-    secret = read_token(join_token_file, "EMBEDPS_JOIN_TOKEN") or token or ""
-    return hmac.new(os.fsencode(secret), b"embedps nodes", hashlib.sha256).hexdigest()
 
 
 def _start_and_return(plan: Plan) -> None:

@@ -119,6 +119,6 @@ class Admin:
     def _leave(self) -> None:
         self._stop_coordinator()
         if self._cluster.ray_address:
-            ray.kill(deployment.find(COORDINATOR))
+            ray.kill(ray.get_actor(COORDINATOR))
         else:
             dismiss_nodes()

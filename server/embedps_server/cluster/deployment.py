@@ -52,7 +52,7 @@ def _survey(defaults: NodeSettings, skip: str | None, enough: Callable[[int, int
     """Ask the nodes, but for `skip`, what they hold until `enough(answered, pending)`."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    ask = ray.remote(_report).options(num_cpus=0, max_retries=0)
+    ask = ray.remote(num_cpus=0, max_retries=0)(_report)
     asked = {skip}
     pending: dict[Any, str] = {}
     reports: dict[str, _Report] = {}

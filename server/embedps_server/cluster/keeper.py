@@ -38,7 +38,8 @@ def _tell_caller(line: str) -> None:
 def _claim(data_dir: Path) -> IO[str]:
     """Make the folder private and lock it against a second node."""
     logs.make_private(data_dir)
-    if data_dir.stat().st_uid == os.getuid():
+    # A folder that holds other things, such as a home, keeps its mode. What we make in it is private.
+    if data_dir.stat().st_uid == os.getuid() and not any(data_dir.iterdir()):
         data_dir.chmod(0o700)
     lock = (data_dir / "node.lock").open("a")
     deadline = time.monotonic() + _LOCK_WAIT_S
@@ -121,7 +122,7 @@ class _Keeper:
 
     def run(self) -> int:
         while code := self._run_once():
-            if not self._was_ready:
+            if code != REJOIN and not self._was_ready:
                 _tell_caller(self._failure)
                 return 1
             if code != REJOIN:

@@ -100,9 +100,11 @@ class RayNode:
             object_store_memory=_OBJECT_STORE_BYTES,
             temp_dir=str(scratch),
             include_dashboard=False,
-            include_log_monitor=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,
-            env_vars={"HOME": home},
+            # One malloc arena lets a shard's threads reuse each other's buffers. It is too late to ask
+            # for that once Ray's own threads have started.
+            env_vars={"HOME": home, "MALLOC_ARENA_MAX": "1"},
         )
         # Should a release of Ray start its dashboard after all, this file keeps it from asking the
         # metadata services which cloud it is in.
@@ -139,7 +141,7 @@ class RayNode:
 
     def head_was_replaced(self, head: str) -> bool:
         """Whether another Ray cluster than the one that this node joined answers at `head`."""
-        from ray._raylet import GcsClient
+        from ray._raylet import GcsClient  # type: ignore[attr-defined]
         from ray.exceptions import AuthenticationError
 
         if self._head_answers or not accepts_connections(head):

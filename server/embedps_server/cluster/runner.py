@@ -71,7 +71,11 @@ class _Runner:
         # Ray adds the working folder to every actor's import path.
         with contextlib.chdir(self._scratch):
             ray.init(
-                address, namespace=namespace, log_to_driver=False, logging_level="ERROR", _temp_dir=temp_dir
+                address,
+                namespace=namespace,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _temp_dir=temp_dir,
             )
         signal.signal(signal.SIGTERM, on_stop)
 
@@ -97,7 +101,9 @@ class _Runner:
         self._finish_warm_up()
         if cluster.nodes:
             where = addresses.join_address(node.advertise, cluster.ray_port)
-            self._progress(f"waiting for {cluster.nodes} to run: psctl join {where}", listening=True)
+            self._progress(
+                f"waiting for nodes ({cluster.nodes}): on each, run psctl join {where}", listening=True
+            )
         for index in deploy(cluster, node):
             log.warning("%s is waiting for the node that has its folder", shard_name(index))
         self._announce(cluster, node.advertise)
@@ -117,7 +123,13 @@ class _Runner:
         host, port = addresses.split_address(head)
         head_ip = addresses.resolve(host)
         ip = addresses.own_ip_towards(head_ip)
-        self._ray = RayNode(node, self._scratch, ip, head=addresses.join_address(head_ip, port))
+        try:
+            self._ray = RayNode(node, self._scratch, ip, head=addresses.join_address(head_ip, port))
+        except Exception:
+            if addresses.accepts_connections(head):
+                raise
+            log.warning("the head went away while this node was joining")
+            return REJOIN
         self._ready(f"joined {head} as {node.advertise}")
         return self._watch(self._ray, head)
 
