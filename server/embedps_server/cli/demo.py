@@ -1,0 +1,87 @@
+"""psctl demo."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from . import printer
+from .options import AsJson
+
+if TYPE_CHECKING:
+    from ..demo.training import Report
+
+
+def demo(
+    ratings: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A UTF-8 table of user, item and rating, such as MovieLens's. Default: generated ratings.",
+        ),
+    ] = None,
+    capacity: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Keep at most N users and N items, evicting the least recently used. Default: room for all.",
+        ),
+    ] = None,
+    shards: Annotated[int, typer.Option(min=1, metavar="N", help="How many shards hold the rows.")] = 2,
+    epochs: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Passes over the ratings. Default: 15, or fewer if that is over 3,000 steps.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Decides everything that is random.")
+    ] = 0,
+    wire_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], typer.Option(help="The precision of rows in transit.")
+    ] = "float32",
+    as_json: AsJson = False,
+) -> None:
+    """Train a recommender on a temporary local cluster, and report its error on held-out ratings."""
+    import numpy as np
+    from rich.progress import Progress
+
+    import embedps
+
+    from .. import LocalCluster
+    from ..demo.ratings import generate_ratings
+    from ..demo.reader import read_ratings
+    from ..demo.training import plan_training, run_training
+
+    data = generate_ratings(np.random.default_rng(seed)) if ratings is None else read_ratings(ratings)
+    plan = plan_training(data, shards, capacity, epochs, seed)
+    source = "generated ratings" if ratings is None else f"ratings from {ratings}"
+    printer.note(f"Starting a local cluster for {len(data):,} {source}")
+    with (
+        LocalCluster(shards=shards) as cluster,
+        embedps.connect(cluster.address, wire_dtype=wire_dtype) as client,
+        Progress(console=printer.console(stderr=True), redirect_stdout=False) as progress,
+    ):
+        task = progress.add_task("Training", total=plan.steps)
+        report = run_training(client, plan, lambda: progress.advance(task))
+    if as_json:
+        printer.print_json(asdict(report))
+    else:
+        _print_report(report)
+
+
+def _print_report(report: "Report") -> None:
+    lines = {
+        "Held-out RMSE": f"{report.rmse:.4f} (predicting the mean: {report.baseline_rmse:.4f})",
+        "Ratings": f"{report.train_ratings:,} trained on, {report.held_out_ratings:,} held out",
+        "Epochs": f"{report.epochs}, in batches of {report.batch_size:,}",
+        "Rows per shard": " | ".join(f"{rows:,}" for rows in report.rows_per_shard),
+        "Evictions": f"{report.evictions:,}",
+        "Ids per second": f"{report.ids_per_second:,} over {report.train_seconds:.1f} s",
+    }
+    for label, value in lines.items():
+        printer.result(f"{label:<16}{value}")

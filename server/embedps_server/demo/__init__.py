@@ -1,0 +1,1 @@
+"""`psctl demo`: a recommender trained through the public client, with NumPy only."""
