@@ -7,6 +7,7 @@ import typer
 
 from ..cluster.errors import error_kind
 from . import admin, exit_codes, health, nodes, printer
+from .demo import demo
 
 app = typer.Typer(
     name="psctl",
@@ -16,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command()(demo)
 app.command()(nodes.up)
 app.command()(nodes.join)
 app.command()(admin.down)
