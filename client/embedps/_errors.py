@@ -89,3 +89,6 @@ class SpecChanged(Error):
     """The request was built for an older spec of the table. The client handles this itself."""
 
     status = StatusCode.FAILED_PRECONDITION
+
+
+KINDS: tuple[type[Error], ...] = tuple(Error.__subclasses__())

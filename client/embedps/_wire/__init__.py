@@ -1,0 +1,1 @@
+"""Records as bytes: what client and shard agree on beyond the .proto files."""

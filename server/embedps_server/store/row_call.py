@@ -1,0 +1,108 @@
+"""A call for rows, as a step of the state machine. Serving and recovery both run it.
+
+Constructing a call checks its form. `prepare` checks it against the rows and reserves memory. Neither
+changes anything; `apply` then cannot fail. `reply` answers from the outcome, for a repeat too.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedps._errors import InvalidArgument
+from embedps._jit import Bytes, Ints
+from embedps._limits import MAX_LISTS_PER_CALL
+from embedps._wire.layout import Arrays, Layout
+from embedps._wire.precision import ROW_DTYPES, all_finite, widen
+from embedps._wire.records import CallLayouts, layouts_for
+from embedps.v1 import shard_pb2
+from embedps_server.store.id_checks import check_ids
+from embedps_server.store.sessions import Outcome
+from embedps_server.store.state import ShardState
+
+# Gives the reply's arrays for a layout and the number of values in each column.
+Allocate = Callable[[Layout, Sequence[int]], Arrays]
+# Raises unless this many more bytes fit the shard's memory budget.
+Afford = Callable[[int], None]
+
+
+class RowCall:
+    method: ClassVar[str]
+    request_type: ClassVar[Any]
+    # Its number in the journal.
+    kind: ClassVar[int] = 0
+    repeats_tables: ClassVar[bool] = False
+
+    def __init__(self, state: ShardState, request: Any, data: Bytes) -> None:
+        self.state, self.request = state, request
+        call = request.call
+        if not 1 <= len(call.tables) <= MAX_LISTS_PER_CALL:
+            raise InvalidArgument(f"expected 1 to {MAX_LISTS_PER_CALL} tables, got {len(call.tables)}")
+        self.tables = state.tables_of(call)
+        if not self.repeats_tables and len(set(call.tables)) < len(self.tables):
+            raise InvalidArgument("expected each table once")
+        row_dtype = self._row_dtype()
+        if row_dtype not in ROW_DTYPES:
+            raise InvalidArgument(f"expected rows as one of {list(ROW_DTYPES)}, got {row_dtype[:40]!r}")
+        shapes = [table.spec.value_shape for table in self.tables]
+        self.layouts: CallLayouts = getattr(layouts_for(shapes, row_dtype), self.method.lower())
+        self.ids: list[Ints] = []
+        self.changes = bool(self.kind)
+        # Of rows in the reply: all else in it is no larger than the request.
+        self.reply_bytes = 0
+        self._read(*self.layouts.request.read(call.columns, data, len(self.tables)))
+
+    def _row_dtype(self) -> str:
+        return "float32"
+
+    def _read(self, *columns: Any) -> None:
+        self.ids = self._lists(*columns, "ids")
+
+    def _lists(self, lengths: NDArray[np.int32], values: Ints, path: str) -> list[Ints]:
+        lists, start = [], 0
+        for table, length in zip(self.tables, lengths.tolist(), strict=True):
+            lists.append(values[start : start + length])
+            check_ids(table, lists[-1], path)
+            start += length
+        return lists
+
+    def _row_values(self) -> int:
+        return sum([len(ids) * table.width for ids, table in zip(self.ids, self.tables, strict=True)])
+
+    def _rows(self, flat: NDArray[Any]) -> list[NDArray[Any]]:
+        """A column of rows as one (ids, width) array per list."""
+        rows, start = [], 0
+        for table, ids in zip(self.tables, self.ids, strict=True):
+            stop = start + len(ids) * table.width
+            rows.append(flat[start:stop].reshape(len(ids), table.width))
+            start = stop
+        return rows
+
+    def _checked_rows(self, flat: NDArray[Any], path: str) -> list[NDArray[Any]]:
+        if len(flat) != self._row_values():
+            raise InvalidArgument(
+                f"{path}: expected {self._row_values()} values, one row per id, got {len(flat)}"
+            )
+        if not all_finite(flat):
+            raise InvalidArgument(f"{path}: expected finite values, got NaN or infinity")
+        return self._rows(widen(flat))
+
+    def check_repeat(self, outcome: Outcome) -> None:
+        if outcome.kind != self.kind or len(outcome.numbers) != self._outcome_size():
+            raise InvalidArgument("ticket: its sequence number was used for another call")
+
+    def _outcome_size(self) -> int:
+        return 1
+
+    def prepare(self, afford: Afford) -> None:
+        pass
+
+    def apply(self) -> Outcome:
+        raise NotImplementedError
+
+    def reply(self, outcome: Any, message: shard_pb2.Reply, allocate: Allocate) -> None:
+        """By default the outcome's numbers are the reply's columns."""
+        columns = allocate(self.layouts.reply, [1] * len(outcome.numbers))
+        for column, number in zip(columns, outcome.numbers, strict=True):
+            column[0] = number
