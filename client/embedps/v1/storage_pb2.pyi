@@ -156,7 +156,6 @@ class TableHeader(_message.Message):
     ERASURES_FIELD_NUMBER: _builtins.int
     ERASURES_KEPT_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
-    VERSION_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """The shard's index."""
     shards: _builtins.int
@@ -173,8 +172,6 @@ class TableHeader(_message.Message):
     """Erasures ever recorded."""
     erasures_kept: _builtins.int
     """How many of the last of them follow."""
-    version: _builtins.int
-    """In a checkpoint: CheckpointFiles.version."""
     @_builtins.property
     def info(self) -> _table_pb2.TableInfo:
         """The table."""
@@ -196,11 +193,10 @@ class TableHeader(_message.Message):
         erasures: _builtins.int = ...,
         erasures_kept: _builtins.int = ...,
         counters: _shard_pb2.TableCounters | None = ...,
-        version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "counters", b"counters", "erasures", b"erasures", "erasures_kept", b"erasures_kept", "index", b"index", "info", b"info", "oldest_cursor", b"oldest_cursor", "rows", b"rows", "shards", b"shards", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "counters", b"counters", "erasures", b"erasures", "erasures_kept", b"erasures_kept", "index", b"index", "info", b"info", "oldest_cursor", b"oldest_cursor", "rows", b"rows", "shards", b"shards", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -239,10 +235,10 @@ class Catalog(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     LATEST_FIELD_NUMBER: _builtins.int
-    INCARNATIONS_FIELD_NUMBER: _builtins.int
+    LAST_INCARNATION_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
     DURABLE_FIELD_NUMBER: _builtins.int
-    incarnations: _builtins.int
+    last_incarnation: _builtins.int
     """The highest incarnation given out."""
     durable: _builtins.bool
     """False if the cluster runs with durability "none"."""
@@ -258,13 +254,13 @@ class Catalog(_message.Message):
         self,
         *,
         latest: _control_pb2.Change | None = ...,
-        incarnations: _builtins.int = ...,
+        last_incarnation: _builtins.int = ...,
         finished: _abc.Iterable[Global___Catalog.Finished] | None = ...,
         durable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["latest", b"latest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["durable", b"durable", "finished", b"finished", "incarnations", b"incarnations", "latest", b"latest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["durable", b"durable", "finished", b"finished", "last_incarnation", b"last_incarnation", "latest", b"latest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+"""What survives: the journal, snapshots and checkpoints."""

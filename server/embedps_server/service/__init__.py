@@ -1,0 +1,1 @@
+"""The gRPC servers. They know nothing of Ray."""

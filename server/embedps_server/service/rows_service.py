@@ -1,0 +1,138 @@
+"""The Shard service: bytes in, a call on the shard, bytes out."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from embedps._errors import InvalidArgument, Unavailable
+from embedps._jit import Bytes
+from embedps._limits import MAX_CALL_BYTES, MAX_MESSAGE_BYTES
+from embedps._wire.chunks import assemble, cut
+from embedps._wire.framing import pack, unpack
+from embedps._wire.layout import Arrays, Layout
+from embedps.v1 import shard_pb2
+from embedps_server.durability.shard import Shard
+from embedps_server.service.config import ShardConfig
+from embedps_server.service.hosting import THREADS, takes_bytes
+from embedps_server.service.metrics import CallMetrics
+from embedps_server.service.segments import Segments
+from embedps_server.store import calls
+from embedps_server.store.image import counters_of
+from embedps_server.store.row_call import RowCall
+
+_BY_METHOD = {call.method: call for call in calls.CALLS}
+# Chunked calls wait on their clients, so they get only some of the threads.
+MAX_CHUNKED_CALLS = THREADS // 4
+
+
+class _ReplyBuffer:
+    """Room for a reply's data: in the client's segment if it fits, or else for the message."""
+
+    def __init__(self, reply: shard_pb2.Reply, shared: Bytes | None) -> None:
+        self._reply, self._shared = reply, shared
+        self.inline: Bytes | None = None
+
+    def allocate(self, layout: Layout, sizes: Sequence[int]) -> Arrays:
+        size, buffer = layout.size(sizes), self._shared
+        if buffer is None or size > len(buffer):
+            buffer = self.inline = np.empty(size, np.uint8)
+        return layout.place(sizes, buffer, self._reply.columns)
+
+
+def _unary(kind: type[RowCall]) -> Callable[..., bytes]:
+    @takes_bytes
+    def method(self: "RowsService", raw: bytes, _context: Any) -> bytes:
+        return b"".join(self._serve(kind, raw, MAX_MESSAGE_BYTES))
+
+    return method
+
+
+class RowsService:
+    def __init__(self, config: ShardConfig, shard: Shard, segments: Segments, metrics: CallMetrics) -> None:
+        self._config, self._shard, self._segments, self._metrics = config, shard, segments, metrics
+        self._chunked: list[int] = []
+        self._chunked_lock = threading.Lock()
+
+    Lookup = _unary(calls.Lookup)
+    Push = _unary(calls.Push)
+    Put = _unary(calls.Put)
+    Erase = _unary(calls.Erase)
+    Contains = _unary(calls.Contains)
+    Clear = _unary(calls.Clear)
+    Export = _unary(calls.Export)
+
+    def _serve(self, kind: type[RowCall], raw: bytes | Bytes, reply_limit: int) -> list[Any]:
+        began = time.perf_counter()
+        request, data = unpack(kind.request_type, raw)
+        reply = shard_pb2.Reply()
+        if request.call.HasField("shared"):
+            with self._segments.use(request.call.shared) as (data, room):
+                request.call.ClearField("shared")
+                buffer = _ReplyBuffer(reply, room)
+                ids = self._shard.serve(
+                    kind, request, data, reply, buffer.allocate, max(len(room), reply_limit)
+                )
+        else:
+            buffer = _ReplyBuffer(reply, None)
+            ids = self._shard.serve(kind, request, data, reply, buffer.allocate, reply_limit)
+        self._metrics.observe(kind.method, time.perf_counter() - began, ids)
+        return pack(reply, buffer.inline)
+
+    def Chunked(self, raws: Iterator[bytes], _context: Any) -> Iterator[bytes]:
+        first, data = unpack(shard_pb2.Chunk, next(raws, b""))
+        if first.method not in _BY_METHOD:
+            raise InvalidArgument(f"method: expected one of {list(_BY_METHOD)}, got {first.method[:40]!r}")
+        with self._admitted(first.size):
+            pieces = self._serve(_BY_METHOD[first.method], assemble(first.size, data, raws), MAX_CALL_BYTES)
+            yield from cut(pieces)
+
+    @contextmanager
+    def _admitted(self, size: int) -> Iterator[None]:
+        """Back-pressure: the requests being assembled take about as much as the largest allowed."""
+        size = min(size, MAX_CALL_BYTES)
+        with self._chunked_lock:
+            if len(self._chunked) >= MAX_CHUNKED_CALLS or sum(self._chunked) + size > MAX_CALL_BYTES:
+                raise Unavailable("the shard is busy with other large calls")
+            self._chunked.append(size)
+        try:
+            yield
+        finally:
+            with self._chunked_lock:
+                self._chunked.remove(size)
+
+    def Register(self, request: shard_pb2.RegisterRequest, _context: Any) -> shard_pb2.RegisterReply:
+        return self._shard.register(request.cluster)
+
+    def OpenSegment(self, request: shard_pb2.OpenSegmentRequest, _context: Any) -> shard_pb2.OpenSegmentReply:
+        return self._segments.open(request.size)
+
+    def GetStatus(self, request: shard_pb2.GetStatusRequest, _context: Any = None) -> shard_pb2.ShardStatus:
+        shard, state = self._shard, self._shard.state
+        status = shard_pb2.ShardStatus(
+            index=self._config.index,
+            pid=os.getpid(),
+            node=self._config.node,
+            memory_budget=shard.budget.limit,
+            snapshots=shard.journal.snapshots,
+            longest_stall=shard.journal.longest_stall,
+            write_error=shard.journal.write_error,
+            checkpoint_bytes=shard.parts.bytes_moved,
+            methods=self._metrics.totals(),
+        )
+        if state is None:
+            status.lost = shard.lost
+            return status
+        status.cluster, status.revision = state.cluster, state.revision
+        wanted = set(request.tables)
+        for key, table in state.tables.items():
+            if key in wanted or not wanted:
+                status.tables.add(
+                    info=table.info, rows=len(table), bytes=table.bytes, counters=counters_of(table)
+                )
+        status.tables.extend(lost for key, lost in state.lost.items() if key in wanted or not wanted)
+        return status
