@@ -1,0 +1,274 @@
+"""A handle on one table."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from embedps import schema
+from embedps._batch.inputs import as_rows, read_ids
+from embedps._batch.table_set import Origin
+from embedps._calls import export, mapping
+from embedps._calls.lookup import Wanted, fetch
+from embedps._calls.push import PushResult, check_origin, push_backward, push_sparse, routed
+from embedps._calls.stats import TableStats, table_stats
+from embedps._calls.update import update
+from embedps._checks import checked_name, flag, real_number
+from embedps._errors import InvalidArgument
+from embedps._gradient import SparseGradient
+from embedps._ids import as_ids
+from embedps._jit import Floats, Ints, Mask
+from embedps._lookup import Lookup
+from embedps._rows import Rows
+from embedps._spec import TableSpec, checked_initializer, rule_fields
+from embedps._transport.connection import Connection, Known
+from embedps._wire.records import layouts_for
+from embedps.init import Initializer
+from embedps.optim import Optimizer
+from embedps.v1 import coordinator_pb2
+
+
+class Table:
+    """Rows by id. Get one from `client.create_table` or `client.table`; it is thread-safe and pickles."""
+
+    def __init__(self, connection: Connection, known: Known) -> None:
+        self._connection, self._key = connection, known.incarnation
+        connection.tables.setdefault(self._key, known)
+        self._last_cursor: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._connection, self._connection.tables[self._key])
+
+    def __repr__(self) -> str:
+        return f"Table({self.name!r}, dim={self.spec.dim}, capacity={self.spec.capacity})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table) and self._origin == other._origin
+
+    def __hash__(self) -> int:
+        return hash(self._origin)
+
+    @property
+    def _origin(self) -> Origin:
+        return Origin(self._connection.cluster or 0, self._key, self.name)
+
+    @property
+    def spec(self) -> TableSpec:
+        """As of this client's last call on the table."""
+        return self._connection.tables[self._key].spec
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def key_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.spec.key_dtype)
+
+    @property
+    def value_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.spec.value_dtype)
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        return self.spec.value_shape
+
+    @property
+    def default_value(self) -> Initializer:
+        """What a new row is filled by."""
+        return self.spec.initializer
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.spec.trainable
+
+    @property
+    def schemas(self) -> schema.Struct:
+        """The records on the wire, as `schemas.lookup.request`, `schemas["push:reply"]` and so on."""
+        layouts = layouts_for([self.value_shape], self._connection.settings.wire_dtype)
+        calls = {"lookup": layouts.lookup, "push": layouts.push, "export": layouts.export}
+        return schema.Struct(
+            *[
+                (
+                    name,
+                    schema.Struct(
+                        ("request", call.request.record.clone()), ("reply", call.reply.record.clone())
+                    ),
+                )
+                for name, call in calls.items()
+            ]
+        )
+
+    def _wanted(self, ids: Any, pooling: str | None) -> Wanted:
+        try:
+            return Wanted(self._key, read_ids(ids, "ids", pooling))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"lookup in table {self.name!r}: {error}") from None
+
+    def lookup(self, ids: Any, *, pooling: str | None = None, train: bool = True) -> Lookup:
+        """Rows for integers of any shape, or for a list record. Training admits new ids.
+
+        `pooling` is "sum", "mean", "sqrtn" or "max", over each innermost list or an array's last axis.
+        With `train=False` nothing changes, and an absent id reads as zeros.
+        """
+        return fetch(self._connection, [self._wanted(ids, pooling)], flag(train, "train"), Lookup)
+
+    def lookup_async(self, ids: Any, *, pooling: str | None = None, train: bool = True) -> Future[Lookup]:
+        """`lookup` in the background. `ids` may be reused at once."""
+        wanted = [Wanted(self._key, self._wanted(ids, pooling).input.detached())]
+        return self._connection.in_background(fetch, self._connection, wanted, flag(train, "train"), Lookup)
+
+    def push_gradient(self, lookup_or_ids: Any, grads: Any = None, *, lr: float | None = None) -> PushResult:
+        """Apply gradients, summed by id: for a `Lookup`, for raw ids, or a `SparseGradient` alone.
+
+        `grads` is shaped like the embeddings. `lr` overrides the table's for this push.
+        """
+        if isinstance(lookup_or_ids, Lookup):
+            check_origin(self._connection, self._key, lookup_or_ids._fetched.tables.origins[0])
+            return push_backward(self._connection, lookup_or_ids._backward(grads), self._rates(lr))
+        return push_sparse(self._connection, {self._key: self._sparse(lookup_or_ids, grads)}, self._rates(lr))
+
+    def push_gradient_async(
+        self, lookup_or_ids: Any, grads: Any = None, *, lr: float | None = None
+    ) -> Future[PushResult]:
+        """`push_gradient` in the background. The arrays may be reused at once."""
+        gradient = self._sparse(lookup_or_ids, grads)
+        gradients = {self._key: copy.deepcopy(gradient) if gradient is lookup_or_ids else gradient}
+        return self._connection.in_background(push_sparse, self._connection, gradients, self._rates(lr))
+
+    def _rates(self, lr: float | None) -> dict[int, float]:
+        return {} if lr is None else {self._key: real_number(lr, f"push to table {self.name!r}: lr", 0)}
+
+    def _sparse(self, source: Any, grads: Any) -> SparseGradient:
+        what = f"push to table {self.name!r}"
+        if isinstance(source, SparseGradient) != (grads is None):
+            raise InvalidArgument(f"{what}: expected a SparseGradient alone, or a lookup or ids with grads")
+        if isinstance(source, SparseGradient):
+            return source
+        if isinstance(source, Lookup):
+            backward = source._backward(grads)
+            backward.check_inputs()
+            return backward.sparse()[0]
+        given = read_ids(source, f"{what}: ids")
+        rows = as_rows(grads, given.shape + self.value_shape, f"{what}: grads")
+        if given.scores is not None:
+            rows = rows.reshape(len(rows), self.spec._width) * given.scores[:, None]
+        return SparseGradient._of(None, [routed(self._connection, self._key, given.ids, rows)])
+
+    def get(self, ids: Any, insert: bool = True) -> Floats:
+        """The embeddings of a lookup; `insert=False` is `train=False`."""
+        return self.lookup(ids, train=insert).embeddings
+
+    def put(self, ids: Any, values: Any) -> Ints:
+        """Write rows, or one number to them all, and reset their optimizer state. Returns evicted ids."""
+        return mapping.put(self._connection, self._key, as_ids(ids), values)
+
+    def erase(self, ids: Any) -> int:
+        """Remove rows, and return how many there were."""
+        return mapping.erase(self._connection, self._key, as_ids(ids))
+
+    def contains(self, ids: Any) -> Mask:
+        """Whether each id has a row, in the shape of `ids`."""
+        return mapping.contains(self._connection, self._key, as_ids(ids))
+
+    def clear(self) -> None:
+        """Remove every row. Cursors expire."""
+        mapping.clear(self._connection, self._key)
+
+    __getitem__ = get
+    __setitem__ = put
+    __delitem__ = erase
+    # Python would otherwise iterate by looking up 0, 1, 2... for ever.
+    __iter__ = None
+
+    def __contains__(self, id_: int) -> bool:
+        return bool(self.contains(id_))
+
+    def __len__(self) -> int:
+        return self.stats().rows
+
+    def __bool__(self) -> bool:
+        return True
+
+    def get_keys(self) -> Ints:
+        """All resident ids, ascending."""
+        return np.sort(export.export_ids(self._connection, self._key)).astype(self.key_dtype, copy=False)
+
+    def get_values(self) -> Floats:
+        """All rows, in id order."""
+        return self.get_data()[1]
+
+    def get_data(self) -> tuple[Ints, Floats]:
+        """`(keys, values)`, in id order."""
+        keys, values = export.export_rows(self._connection, self._key, None).get_data()
+        return keys.astype(self.key_dtype, copy=False), values
+
+    def _since(self, since: str | None, full: bool | None) -> str | None:
+        if full and since is not None:
+            raise InvalidArgument(f"export of table {self.name!r}: expected since or full=True, got both")
+        return self._last_cursor if since is None and full is False else since
+
+    def export(self, since: str | None = None, *, full: bool | None = None) -> Rows:
+        """All rows, or what changed since a cursor. `full=False` goes on from this handle's last export."""
+        rows = export.export_rows(self._connection, self._key, self._since(since, full))
+        self._last_cursor = rows.cursor
+        return rows
+
+    def export_chunks(self, since: str | None = None, *, full: bool | None = None) -> Iterator[Rows]:
+        """`export` in bounded memory. Erasures come first; the last chunk is empty and has the cursor."""
+        finished: Callable[[str], None] = partial(setattr, self, "_last_cursor")
+        return export.export_chunks(self._connection, self._key, self._since(since, full), finished)
+
+    def update(self, rows: Rows, replace: bool = False) -> None:
+        """Erase `rows.erased` and put the rest; with `replace`, also remove all other rows. Never evicts."""
+        update(self._connection, self._key, rows, flag(replace, "replace"))
+
+    def stats(self) -> TableStats:
+        return table_stats(self._connection, self._key)
+
+    def alter(
+        self,
+        *,
+        capacity: int | None = None,
+        optimizer: Optimizer | None = None,
+        admit_after: int | None = None,
+        trainable: bool | None = None,
+    ) -> None:
+        """Change the spec and keep the rows, and the optimizer state too if its kind is the same."""
+        given = {
+            "capacity": capacity,
+            "optimizer": optimizer,
+            "admit_after": admit_after,
+            "trainable": trainable,
+        }
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        checked = dataclasses.replace(self.spec, **changes)
+        changes = {name: getattr(checked, name) for name in changes}
+        if optimizer is not None:
+            changes["optimizer"] = rule_fields(optimizer)
+        request = coordinator_pb2.AlterTableRequest(incarnation=self._key, **changes)
+        self._connection.change("AlterTable", request, lambda done: self._connection.learn(done.tables[0]))
+
+    def clone(self, name: str, init: str | Initializer = "same") -> "Table":
+        """A table with the same spec: with a copy of the rows, or empty with `init` as its initializer."""
+        return clone_tables(self._connection, {name: self._key}, init, lambda clones: clones[name])
+
+
+def clone_tables(
+    connection: Connection, sources: dict[str, int], initializer: Any, wrap: Callable[[dict[str, Table]], Any]
+) -> Any:
+    request = coordinator_pb2.CloneTablesRequest(
+        sources={checked_name(name, "table"): key for name, key in sources.items()},
+        initializer=None if initializer == "same" else rule_fields(checked_initializer(initializer, "clone")),
+    )
+    return connection.change(
+        "CloneTables",
+        request,
+        lambda done: wrap(
+            {info.spec.name: Table(connection, connection.learn(info)) for info in done.tables}
+        ),
+    )

@@ -1,0 +1,1 @@
+"""Reaching the coordinator and the shards: channels, retries, shared memory."""

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import embedps
+from embedps_server import LocalCluster
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_settings_from_outside():
+    """A developer's own cluster must not be what the tests talk to."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("EMBEDPS_ADDRESS", "EMBEDPS_TOKEN", "EMBEDPS_CA_FILE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with LocalCluster(shards=2) as running:
+        yield running
+
+
+@pytest.fixture(params=["auto", "grpc"])
+def client(request, cluster):
+    with embedps.connect(cluster.address, transport=request.param) as connected:
+        yield connected
+        for table in connected.tables():
+            connected.drop_table(table.name)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    folder = os.environ.get("EMBEDPS_TEST_DATA")
+    if not folder:
+        pytest.skip("EMBEDPS_TEST_DATA is not set")
+    return Path(folder)
