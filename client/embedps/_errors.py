@@ -89,6 +89,3 @@ class SpecChanged(Error):
     """The request was built for an older spec of the table. The client handles this itself."""
 
     status = StatusCode.FAILED_PRECONDITION
-
-
-KINDS: tuple[type[Error], ...] = tuple(Error.__subclasses__())

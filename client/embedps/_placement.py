@@ -19,7 +19,7 @@ def _range_owner(index: int, size: int, shards: int) -> int:
     """The one rule of placement: equal ranges, with the remainder on the last shard."""
     if size == 0:
         return shards - 1
-    return min(np.int64(np.uint64(index) // np.uint64(size)), shards - 1)
+    return min(np.int64(np.uint64(index) // np.uint64(size)), shards - 1)  # type: ignore[return-value]
 
 
 @inline

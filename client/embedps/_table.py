@@ -261,9 +261,10 @@ class Table:
 def clone_tables(
     connection: Connection, sources: dict[str, int], initializer: Any, wrap: Callable[[dict[str, Table]], Any]
 ) -> Any:
+    fresh: Any = None if initializer == "same" else rule_fields(checked_initializer(initializer, "clone"))
     request = coordinator_pb2.CloneTablesRequest(
         sources={checked_name(name, "table"): key for name, key in sources.items()},
-        initializer=None if initializer == "same" else rule_fields(checked_initializer(initializer, "clone")),
+        initializer=fresh,
     )
     return connection.change(
         "CloneTables",

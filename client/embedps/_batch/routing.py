@@ -45,8 +45,8 @@ def _dedupe(
         mask = 1
         while mask < 2 * (end - start):
             mask = 2 * mask + 1
-        for at in range(mask + 1):
-            seen[at] = -1
+        for i in range(mask + 1):
+            seen[i] = -1
         for i in range(start, end):
             prefetch_item(seen, np.int64(mix64(ids[min(i + AHEAD, end - 1)])) & mask)
             id_ = ids[i]

@@ -1,7 +1,6 @@
 """A table's counters."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from embedps._errors import Error
 from embedps._transport.connection import Connection
@@ -39,7 +38,8 @@ def table_stats(connection: Connection, incarnation: int) -> TableStats:
         lambda: table_stats(connection, incarnation),
     )
     shards = tuple(stats_from(answer) for answer in answers if not isinstance(answer, Error))
-    return TableStats(*map(sum, zip(*map(dataclasses.astuple, shards), strict=True)), shards=shards)  # type: ignore[misc]
+    totals = {each.name: sum(getattr(shard, each.name) for shard in shards) for each in fields(ShardStats)}
+    return TableStats(**totals, shards=shards)
 
 
 def stats_from(status: TableStatus) -> ShardStats:

@@ -47,10 +47,10 @@ class Link:
     def connect(self, address: str) -> None:
         channel = open_channel(address, self._ca_file)
         # Without serializers: messages with rows are packed by `framing`.
-        self._unary = {
+        self._unary: dict[str, Any] = {
             each.name: channel.unary_unary(f"/{_SERVICE.full_name}/{each.name}") for each in _SERVICE.methods
         }
-        self._chunked = channel.stream_stream(f"/{_SERVICE.full_name}/Chunked")
+        self._chunked: Any = channel.stream_stream(f"/{_SERVICE.full_name}/Chunked")
         self._stub = shard_pb2_grpc.ShardStub(channel)
         self._channel, self.address = channel, address
 

@@ -4,13 +4,12 @@ from typing import Any
 
 from grpc import StatusCode
 
-from embedps import _errors
 from embedps._errors import Error, Unavailable
 
 # Marks a status as embedps's own refusal, as opposed to gRPC's.
 ERROR_TRAILER = "embedps-error"
 
-_BY_STATUS = {kind.status: kind for kind in (Error, *_errors.KINDS)}
+_BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 # From gRPC these mean a full queue, a lost connection or a server on its way down.
 _PASSING = {
     StatusCode.UNAVAILABLE,

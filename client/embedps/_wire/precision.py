@@ -8,7 +8,11 @@ from numpy.typing import NDArray
 from embedps._jit import Floats, kernel, reads, writes
 
 # NumPy has no bfloat16, so its bits travel as uint16.
-ROW_DTYPES = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
+ROW_DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype("<f4"),
+    "float16": np.dtype("<f2"),
+    "bfloat16": np.dtype("<u2"),
+}
 _EXPONENTS = {"f": 0x7F800000, "e": 0x7C00, "H": 0x7F80}
 
 

@@ -113,7 +113,7 @@ def serve_metrics(listener: Listener, collect: Callable[[], Iterator[Metric]]) -
     if listener.metrics_port is None:
         return lambda: None
     registry = CollectorRegistry()
-    registry.register(_Collector(collect))  # type: ignore[arg-type]
+    registry.register(_Collector(collect))
     ProcessCollector(registry=registry)
     try:
         server, _ = start_http_server(listener.metrics_port, listener.host, registry)

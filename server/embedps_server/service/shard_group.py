@@ -45,15 +45,19 @@ class ShardGroup:
         calls: dict[int, Any] = dict.fromkeys(range(len(self._names)))
         problems: dict[int, str] = {}
         deadline, failures = time.monotonic() + patience, 0
+
+        def wake_on_success(call: Any) -> None:
+            # A failure waits for the next poll, which paces the retries.
+            if call.code() == grpc.StatusCode.OK:
+                finished.set()
+
         try:
             while calls:
                 for index in [index for index, call in calls.items() if call is None]:
                     calls[index] = getattr(self._control[index], method).future(
                         request, metadata=self._metadata
                     )
-                    calls[index].add_done_callback(
-                        lambda call: call.cancelled() or call.exception() or finished.set()
-                    )
+                    calls[index].add_done_callback(wake_on_success)
                 # Work that keeps failing and starting again is no progress.
                 if not finished.wait(_POLL_SECONDS) and self._advanced() and not failures:
                     deadline = time.monotonic() + patience

@@ -89,8 +89,9 @@ class Push(RowCall):
         if len(fences) != len(self.ids) or max(fences) > INT64_MAX:
             raise InvalidArgument(f"fences: expected one from a lookup for each list, got {fences[:20]}")
         self._parts: dict[Table, list[Gradients]] = {}
-        for table, *part in zip(self.tables, self.ids, self._checked_rows(columns[2], "gradients"), fences):  # noqa: B905
-            self._parts.setdefault(table, []).append(Gradients(*part))
+        gradients = self._checked_rows(columns[2], "gradients")
+        for table, part in zip(self.tables, map(Gradients, self.ids, gradients, fences), strict=True):
+            self._parts.setdefault(table, []).append(part)
         self._rates = {key: real_number(lr, "lr", 0) for key, lr in self.request.learning_rates.items()}
         if self._rates.keys() - self.request.call.tables:
             raise InvalidArgument("learning_rates: expected only tables of this call")

@@ -28,7 +28,8 @@ ABSENT = -1
 HEAD, TAIL, TOP, FREE = range(4)
 
 Buckets = NDArray[np.uint64]
-Entries = NDArray[Any]
+# An array of ENTRY, whose fields kernels read as attributes.
+Entries = Any
 
 _LOW = np.uint64(0xFFFFFFFF)
 _HALF = np.uint64(32)

@@ -57,7 +57,7 @@ class RowCall:
         return "float32"
 
     def _read(self, *columns: Any) -> None:
-        self.ids = self._lists(*columns, "ids")
+        self.ids = self._lists(columns[0], columns[1], "ids")
 
     def _lists(self, lengths: NDArray[np.int32], values: Ints, path: str) -> list[Ints]:
         lists, start = [], 0
