@@ -16,6 +16,7 @@ from embedps_server.durability.frames import COMMIT, REGISTER, Frame
 from embedps_server.durability.journal import Journal
 from embedps_server.durability.locations import location_of
 from embedps_server.durability.parts import Parts, load_kept
+from embedps_server.durability.turns import Turns
 from embedps_server.service.config import ShardConfig
 from embedps_server.store.budget import MemoryBudget, staging_bytes
 from embedps_server.store.calls import CALLS
@@ -40,7 +41,7 @@ class Shard:
         # Guards the state and the journal.
         self._lock = threading.Lock()
         # Held, before the other, through a step of a catalog change. Guards `_staged`.
-        self._control = threading.Lock()
+        self._control = Turns()
         self._staged: tuple[int, dict[int, Table], Work] | None = None
         # None until the first table is created, and after a loss; `lost` then says why.
         self.state: ShardState | None = None
@@ -140,7 +141,7 @@ class Shard:
             return reply
 
     def stage(self, change: Change) -> Work:
-        with self._control:
+        with self._control.take():
             if self._staged is not None and self._staged[0] == change.id:
                 return self._staged[2]
             self._staged = None
@@ -181,7 +182,7 @@ class Shard:
             )
 
     def commit(self, change: Change) -> Work:
-        with self._control:
+        with self._control.take():
             state = self.state
             if state is None:
                 return Work()
@@ -223,7 +224,7 @@ class Shard:
     def write_checkpoint(self, request: WriteCheckpointRequest) -> Work:
         if not request.tables:
             return Work()
-        with self._control, self.parts.writing(request.files) as draft, self._lock:
+        with self._control.take(), self.parts.writing(request.files) as draft, self._lock:
             state = self._held()
             state.check_cluster(request.cluster)
             return draft([state.table(incarnation) for incarnation in request.tables])
