@@ -6,7 +6,7 @@ import secrets
 import threading
 from typing import Any
 
-from embedps._errors import DataLoss, InvalidArgument
+from embedps._errors import DataLoss, InvalidArgument, Unavailable
 from embedps._jit import Bytes
 from embedps._limits import MAX_CALL_BYTES
 from embedps.v1 import shard_pb2
@@ -43,6 +43,7 @@ class Shard:
         # Held, before the other, through a step of a catalog change. Guards `_staged`.
         self._control = Turns()
         self._staged: tuple[int, dict[int, Table], Work] | None = None
+        self._closed = False
         # None until the first table is created, and after a loss; `lost` then says why.
         self.state: ShardState | None = None
         self.lost = 'it restarted with durability "none"'
@@ -87,7 +88,13 @@ class Shard:
             call.prepare(lambda _size: None)
             state.sessions.remember(call.request.call.ticket, call.apply())
 
+    def _check_open(self) -> None:
+        """A call can outlast `close`, and must not take the state's absence for a loss."""
+        if self._closed:
+            raise Unavailable("the shard is stopping")
+
     def _held(self) -> ShardState:
+        self._check_open()
         if self.state is None:
             raise DataLoss(f"the shard has lost its rows: {self.lost}; restore the tables or drop them")
         return self.state
@@ -154,6 +161,7 @@ class Shard:
             afford(staging_bytes(state, change))
             tables, work = self.parts.load(change, afford)
             with self._lock:
+                self._check_open()
                 if self.state is None:
                     if self._durable:
                         self.journal.start(state)
@@ -184,6 +192,7 @@ class Shard:
     def commit(self, change: Change) -> Work:
         with self._control.take():
             state = self.state
+            self._check_open()
             if state is None:
                 return Work()
             if state.cluster == change.cluster and state.revision < change.revision:
@@ -204,6 +213,7 @@ class Shard:
         staged = self._staged is not None and self._staged[0] == change.id
         restored = self._staged[1] if self._staged and staged else self._kept(change)
         with self._lock:
+            self._check_open()
             install = state.prepare(change, restored)
             self._append(COMMIT, change)
             install()
@@ -231,6 +241,7 @@ class Shard:
 
     def close(self, snapshot: bool = True) -> None:
         with self._lock:
+            self._closed = True
             if snapshot and self.state is not None:
                 self.journal.snapshot(self.state)
             self.journal.close()
