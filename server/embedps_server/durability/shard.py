@@ -166,8 +166,7 @@ class Shard:
                     if self._durable:
                         self.journal.start(state)
                     self._adopt(state)
-            if tables and self._durable:
-                self.parts.keep(self.journal.restore_path(change.revision), change, tables)
+            self._keep(change, tables)
             self._staged = (change.id, tables, work)
             return work
 
@@ -210,8 +209,7 @@ class Shard:
 
     def _commit(self, state: ShardState, change: Change) -> None:
         self._check_change(state, change, change.revision - 1)
-        staged = self._staged is not None and self._staged[0] == change.id
-        restored = self._staged[1] if self._staged and staged else self._kept(change)
+        restored = self._restored(change)
         with self._lock:
             self._check_open()
             install = state.prepare(change, restored)
@@ -221,6 +219,21 @@ class Shard:
             if self._durable:
                 self._count_kept(change)
                 self.journal.snapshot_if_due(state, changed=True)
+
+    def _restored(self, change: Change) -> dict[int, Table]:
+        if self._staged is not None and self._staged[0] == change.id:
+            return self._staged[1]
+        try:
+            return self._kept(change)
+        except DataLoss:
+            # A late call about an earlier change undid the staging. The checkpoint is still there.
+            tables, _ = self.parts.load(change, lambda _size: None)
+            self._keep(change, tables)
+            return tables
+
+    def _keep(self, change: Change, tables: dict[int, Table]) -> None:
+        if tables and self._durable:
+            self.parts.keep(self.journal.restore_path(change.revision), change, tables)
 
     def _kept(self, change: Change) -> dict[int, Table]:
         return (

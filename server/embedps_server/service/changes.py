@@ -138,6 +138,9 @@ class Changes:
         return self._commit(draft, request.attempt, what, Operation(checkpoint=manifest.info))
 
     def delete_checkpoint(self, request: messages.DeleteCheckpointRequest) -> Operation:
+        if self._transactions.catalog.latest.restore.files.name == request.name:
+            # A shard that has yet to commit that restore may need the files again.
+            self._transactions.settle(patience_of(request.attempt))
         self._manifests.delete(request.name)
         self._transactions.record(request.attempt, Operation())
         _log.info("deleted checkpoint %r", request.name)
