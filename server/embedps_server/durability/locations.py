@@ -31,17 +31,14 @@ class Location(Protocol):
     def publish(self, draft: Path, path: str, progress: Progress) -> None: ...
     def remove_file(self, path: str) -> None: ...
     def remove_tree(self, path: str) -> None: ...
+    def remove_if_empty(self, path: str) -> None: ...
 
 
 def location_of(checkpoint_dir: str, scratch: Path) -> Location:
-    """`scratch` is a local folder for drafts of remote files."""
+    """`scratch` is a local folder, locked by the caller, for drafts of remote files."""
     if checkpoint_dir.startswith("file://"):
         return _Folder(Path(unquote(urlsplit(checkpoint_dir).path)))
     return _Remote(checkpoint_dir, scratch) if "://" in checkpoint_dir else _Folder(Path(checkpoint_dir))
-
-
-def _draft_name() -> str:
-    return f"{uuid.uuid4().hex}.tmp"
 
 
 class _Folder:
@@ -64,7 +61,8 @@ class _Folder:
 
     def draft(self, path: str) -> Path:
         disk.make_folder((self._root / path).parent)
-        return (self._root / path).with_name(_draft_name())
+        # Always the same name, so that a second try replaces what a killed one left.
+        return self._root / f"{path}.tmp"
 
     def publish(self, draft: Path, path: str, progress: Progress) -> None:
         disk.publish(draft, self._root / path)
@@ -75,13 +73,17 @@ class _Folder:
 
     def remove_tree(self, path: str) -> None:
         shutil.rmtree(self._root / path, ignore_errors=True)
+
+    def remove_if_empty(self, path: str) -> None:
         with contextlib.suppress(OSError):
-            (self._root / path).parent.rmdir()
+            (self._root / path).rmdir()
 
 
 class _Remote:
     def __init__(self, uri: str, scratch: Path) -> None:
         self._uri, self._scratch = uri, scratch
+        for leftover in scratch.glob("upload-*.tmp"):
+            disk.remove(leftover)
         # Without the credentials and options that a URI can hold.
         parts = urlsplit(uri)
         self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
@@ -119,7 +121,7 @@ class _Remote:
             yield FrameReader(stream, self.show(path), file_type, number)
 
     def draft(self, path: str) -> Path:
-        return self._scratch / _draft_name()
+        return self._scratch / f"upload-{uuid.uuid4().hex}.tmp"
 
     def publish(self, draft: Path, path: str, progress: Progress) -> None:
         with draft.open("rb") as source, self._files.open_output_stream(path, compression=None) as target:
@@ -136,3 +138,8 @@ class _Remote:
     def remove_tree(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._files.delete_dir(path)
+
+    def remove_if_empty(self, path: str) -> None:
+        # pyarrow leaves a marker object for a folder whose last file it deletes.
+        if not self.children(path):
+            self.remove_tree(path)

@@ -1,18 +1,20 @@
 """Named checkpoints. One exists once its manifest does; the shards' files are in a folder per writing."""
 
+import re
+
 from embedps._checks import checked_name
-from embedps._errors import DataLoss, NotFound
+from embedps._errors import DataLoss, InvalidArgument, NotFound
 from embedps.v1.control_pb2 import CheckpointFiles
 from embedps.v1.storage_pb2 import Manifest
 from embedps_server.durability.frames import MESSAGE, new_file
 from embedps_server.durability.locations import Location
 
 _TYPE = b"MNFT"
-_PARTS_PREFIX = "parts-"
+_PARTS_FOLDER = re.compile("parts-[0-9a-f]{16}")
 
 
 def parts_folder(files: CheckpointFiles) -> str:
-    return f"{checked_name(files.name, 'checkpoint')}/{_PARTS_PREFIX}{files.version:016x}"
+    return f"{checked_name(files.name, 'checkpoint')}/parts-{files.version:016x}"
 
 
 def _manifest_path(name: str) -> str:
@@ -26,12 +28,12 @@ class Manifests:
     def exists(self, name: str) -> bool:
         return self._location.exists(_manifest_path(name))
 
-    def _require(self, name: str) -> None:
+    def require(self, name: str) -> None:
         if not self.exists(name):
             raise NotFound(f"no checkpoint {name!r}: there is no {self._location.show(_manifest_path(name))}")
 
     def read(self, name: str) -> Manifest:
-        self._require(name)
+        self.require(name)
         with self._location.open(_manifest_path(name), _TYPE, 0) as reader:
             manifest: Manifest = reader.message(Manifest)
         # A checkpoint's folder may be copied or renamed.
@@ -53,25 +55,28 @@ class Manifests:
         return sorted(found, key=lambda manifest: manifest.info.created)
 
     def write(self, manifest: Manifest) -> None:
-        """Make the checkpoint exist, and remove the files of any other writing under its name."""
-        name = manifest.info.name
-        draft = self._location.draft(_manifest_path(name))
+        """Make the checkpoint exist."""
+        path = _manifest_path(manifest.info.name)
+        draft = self._location.draft(path)
         with new_file(draft, _TYPE, 0) as writer:
             writer.append(MESSAGE, manifest.SerializeToString())
-        self._location.publish(draft, _manifest_path(name), lambda _size: None)
-        self._remove_parts(name, but=parts_folder(CheckpointFiles(name=name, version=manifest.version)))
-
-    def abandon(self, files: CheckpointFiles) -> None:
-        self._location.remove_tree(parts_folder(files))
+        self._location.publish(draft, path, lambda _size: None)
 
     def delete(self, name: str) -> None:
-        self._require(name)
-        self._location.remove_file(_manifest_path(name))
-        self._remove_parts(name)
+        if self.exists(name):
+            self._location.remove_file(_manifest_path(name))
+        self.tidy(name)
 
-    def _remove_parts(self, name: str, but: str = "") -> None:
+    def tidy(self, name: str) -> None:
+        """Remove the files of writings under this name that failed, or were replaced or deleted."""
+        try:
+            current = parts_folder(CheckpointFiles(name=name, version=self.read(name).version))
+        except NotFound:
+            current = ""
+        except (DataLoss, InvalidArgument):
+            return  # A manifest that cannot be read may mean any of them.
         # Only what we wrote: users keep their own files, such as the dense model, beside ours.
         for child in self._location.children(name):
-            ours = child.startswith(_PARTS_PREFIX) and len(child) == len(_PARTS_PREFIX) + 16
-            if ours and f"{name}/{child}" != but:
+            if _PARTS_FOLDER.fullmatch(child) and f"{name}/{child}" != current:
                 self._location.remove_tree(f"{name}/{child}")
+        self._location.remove_if_empty(name)

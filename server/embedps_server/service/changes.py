@@ -88,6 +88,7 @@ class Changes:
             # The coordinator may have died between writing it and saying so.
             with contextlib.suppress(DataLoss):
                 if (manifest := self._manifests.read(name)).attempt == attempt.id:
+                    self._manifests.tidy(name)
                     return Operation(checkpoint=manifest.info)
             if not request.overwrite:
                 raise AlreadyExists(f"checkpoint {name!r} exists; pass overwrite to replace it")
@@ -100,20 +101,19 @@ class Changes:
         self._transactions.settle(patience_of(attempt))
         try:
             work = self._shards.call("WriteCheckpoint", order, patience_of(attempt))
-        except Exception:
+            info = messages.CheckpointInfo(
+                name=name,
+                created=time.time_ns() // 1000,
+                tables=[table.spec for table in tables],
+                metadata=request.metadata,
+                shards=latest.shards,
+                rows=work.rows,
+                bytes=work.bytes,
+            )
+            self._manifests.write(Manifest(info=info, version=files.version, attempt=attempt.id))
+        finally:
             with contextlib.suppress(OSError):
-                self._manifests.abandon(files)
-            raise
-        info = messages.CheckpointInfo(
-            name=name,
-            created=time.time_ns() // 1000,
-            tables=[table.spec for table in tables],
-            metadata=request.metadata,
-            shards=latest.shards,
-            rows=work.rows,
-            bytes=work.bytes,
-        )
-        self._manifests.write(Manifest(info=info, version=files.version, attempt=attempt.id))
+                self._manifests.tidy(name)
         _log.info("wrote checkpoint %r: %d rows", name, work.rows)
         return Operation(checkpoint=info)
 
@@ -138,12 +138,25 @@ class Changes:
         return self._commit(draft, request.attempt, what, Operation(checkpoint=manifest.info))
 
     def delete_checkpoint(self, request: messages.DeleteCheckpointRequest) -> Operation:
-        if self._transactions.catalog.latest.restore.files.name == request.name:
+        name, transactions = checked_name(request.name, "checkpoint"), self._transactions
+        if transactions.catalog.latest.restore.files.name == name:
             # A shard that has yet to commit that restore may need the files again.
-            self._transactions.settle(patience_of(request.attempt))
-        self._manifests.delete(request.name)
-        self._transactions.record(request.attempt, Operation())
-        _log.info("deleted checkpoint %r", request.name)
+            transactions.settle(patience_of(request.attempt))
+
+        def note(attempt: messages.Attempt) -> None:
+            # Deleting is how a full disk gets room, so it cannot depend on a write.
+            with contextlib.suppress(OSError):
+                transactions.record(attempt, Operation())
+
+        # Tells a repeat after the coordinator's death from a request for a checkpoint that never was.
+        begun = messages.Attempt(id=f"{request.attempt.id}/begun")
+        if transactions.finished(begun) is None:
+            self._manifests.tidy(name)
+            self._manifests.require(name)
+            note(begun)
+        self._manifests.delete(name)
+        note(request.attempt)
+        _log.info("deleted checkpoint %r", name)
         return Operation()
 
 
