@@ -45,8 +45,8 @@ class Manifests:
         for name in self._location.children(""):
             try:
                 found.append(self.read(name))
-            except NotFound:
-                continue
+            except (NotFound, PermissionError):
+                continue  # Not a checkpoint of ours: a volume's lost+found, say.
             except DataLoss as error:
                 raise DataLoss(f"{error}; delete checkpoint {name!r} to list the others") from error
             except ValueError:
