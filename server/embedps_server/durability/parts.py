@@ -79,14 +79,15 @@ class Parts:
             for shard in range(source.shards):
                 span = theirs.span(shard, spec.index_num)
                 overlap = min(span.stop, mine.stop) - max(span.start, mine.start)
-                if overlap <= 0:
+                # Shard 0 also verifies the files that no id can be in.
+                if overlap <= 0 and (span or self._index):
                     continue
                 path = _part_path(source.files, source.positions[info.incarnation], shard)
                 reader = stack.enter_context(self._location.open(path, _PART, source.files.version))
                 images.append(image := StoredImage(reader, self._progress))
                 if (image.header.index, image.header.info.spec) != (shard, info.spec):
                     raise reader.damaged("it belongs to another table or shard")
-                expected_rows += image.header.rows * overlap // (span.stop - span.start)
+                expected_rows += image.header.rows * overlap // max(span.stop - span.start, 1)
             afford(expected_rows * spec.row_bytes)
             return load_rows(info, self._index, self._shards, images)
 
