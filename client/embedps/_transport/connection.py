@@ -18,6 +18,7 @@ from embedps._spec import TableSpec, spec_from_message
 from embedps._transport.channel import call_metadata, open_channel
 from embedps._transport.link import Link
 from embedps._transport.retry import until
+from embedps._transport.status import is_refusal
 from embedps.v1 import coordinator_pb2, coordinator_pb2_grpc, table_pb2
 
 T = TypeVar("T")
@@ -145,22 +146,24 @@ class Connection:
         # The coordinator gives up a little sooner, so that its error can name the shard at fault.
         attempt.id, attempt.timeout = attempt.id or uuid.uuid4().hex, 0.75 * self.settings.timeout
         attempt.cluster = self.cluster
-        deadline, progress = self.deadline(), None
+        deadline, progress, failed = self.deadline(), None, False
         problem = f"{self._where()}: {method} made no progress for {self.settings.timeout:g} s"
         call = getattr(self._coordinator, method)
 
         def ask_once(timeout: float) -> Any:
-            nonlocal problem
+            nonlocal problem, failed
             try:
                 return call(request, timeout, self._metadata)
             except grpc.RpcError as failure:
                 if failure.code() == Unavailable.status:
                     problem = f"{self._where()}: {failure.details()}"
+                    failed |= progress is not None and is_refusal(failure)
                 raise
 
         with contextlib.suppress(Unavailable):
             while not (operation := until(deadline, self._where, ask_once)).done:
-                if operation.progress != progress:
+                # Work that starts again after it failed is no progress.
+                if operation.progress != progress and not failed:
                     deadline = deadline if progress is None else self.deadline()
                     progress = operation.progress
                 if time.monotonic() > deadline:

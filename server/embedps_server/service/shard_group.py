@@ -59,7 +59,7 @@ class ShardGroup:
                     )
                     calls[index].add_done_callback(wake_on_success)
                 # Work that keeps failing and starting again is no progress.
-                if not finished.wait(_POLL_SECONDS) and self._advanced() and not failures:
+                if not finished.wait(_POLL_SECONDS) and not failures and self._advanced():
                     deadline = time.monotonic() + patience
                 finished.clear()
                 failures += self._collect(calls, problems, total)
