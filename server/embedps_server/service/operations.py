@@ -4,6 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
@@ -18,6 +19,7 @@ _log = logging.getLogger("embedps")
 # How long a request waits for its change before answering "not yet".
 _WAIT_SECONDS = 0.25
 _IDLE_SECONDS = 0.5
+RECHECK_SECONDS = 5.0
 MAX_WAITING = 1024
 
 
@@ -69,7 +71,11 @@ class Operations:
             return self._known[request.attempt.id]
 
     def _work(self) -> None:
+        doubted = time.monotonic()
         while not self._stopping:
+            if time.monotonic() - doubted > RECHECK_SECONDS:
+                doubted = time.monotonic()
+                self._transactions.doubt()
             # When idle, and so after a restart: finish the last change, or abort one that was staged.
             if self._queue.empty():
                 with contextlib.suppress(Error, OSError):

@@ -110,6 +110,10 @@ class Transactions:
             self._shards.call("Commit", self.catalog.latest, patience)
             self._settled = True
 
+    def doubt(self) -> None:
+        """Have `settle` ask again: a shard whose machine lost power may be back without the last change."""
+        self._settled = False
+
     def finished(self, attempt: Attempt) -> Operation | None:
         return next((each.result for each in self.catalog.finished if each.id == attempt.id), None)
 
