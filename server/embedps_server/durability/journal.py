@@ -111,7 +111,9 @@ class Journal:
     def start(self, state: ShardState) -> None:
         """Begin afresh from `state`. Files that could not be recovered are set aside, never deleted."""
         self.close()
-        unusable = [*self.folder.glob("snapshot-*"), *self.folder.glob("journal-*")]
+        unusable = [
+            path for kind in ("snapshot", "journal", "restore") for path in self.folder.glob(f"{kind}-*")
+        ]
         if unusable:
             aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=self.folder))
             for path in sorted(unusable, reverse=True):
