@@ -54,6 +54,8 @@ class Journal:
         # What recovery would have to read beyond the snapshot, and how far that may grow unexamined.
         self._backlog = 0
         self._next_check = 0
+        # The state's size when the snapshot was taken.
+        self._snapshot_bytes = 0
         self._publisher: threading.Thread | None = None
         self.snapshots = 0
         self.longest_stall = 0.0
@@ -74,6 +76,7 @@ class Journal:
             )
         first = number = snapshots[-1]
         state = read_snapshot(self._path("snapshot", first), first)
+        self._snapshot_bytes = state.bytes
         while (end := self._replay(number, state, replay)) is None:
             number += 1
         path = self._path("journal", number)
@@ -163,7 +166,8 @@ class Journal:
         limit = max(JOURNAL_RATIO * state.bytes, MIN_JOURNAL_BYTES)
         # A slow disk may let the journal run on to twice its limit; then calls wait for it.
         publishing = self._publisher is not None and self._publisher.is_alive()
-        if self._backlog >= (2 * limit if publishing else limit):
+        outdated = self._backlog + max(self._snapshot_bytes - state.bytes, 0)
+        if outdated >= (2 * limit if publishing else limit):
             self.snapshot(state)
         self._next_check = self._backlog + limit // 8
 
@@ -203,7 +207,7 @@ class Journal:
             raise
         if self._writer is not None:
             self._writer.close()
-        self._number, self._writer = number, writer
+        self._number, self._writer, self._snapshot_bytes = number, writer, state.bytes
 
     def _publish(self, number: int, revision: int) -> None:
         path = self._path("snapshot", number)

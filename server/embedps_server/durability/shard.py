@@ -19,7 +19,7 @@ from embedps_server.durability.parts import Parts, load_kept
 from embedps_server.durability.turns import Turns
 from embedps_server.service.config import ShardConfig
 from embedps_server.store.budget import MemoryBudget, staging_bytes
-from embedps_server.store.calls import CALLS
+from embedps_server.store.calls import CALLS, Clear
 from embedps_server.store.row_call import Allocate, RowCall
 from embedps_server.store.state import ShardState
 from embedps_server.store.table import Table
@@ -133,7 +133,7 @@ class Shard:
                     outcome = call.apply()
                     state.sessions.remember(ticket, outcome)
             call.reply(outcome, reply, allocate)
-            self.journal.snapshot_if_due(state)
+            self.journal.snapshot_if_due(state, changed=kind is Clear)
             return sum(map(len, call.ids))
 
     def register(self, cluster: int) -> shard_pb2.RegisterReply:
