@@ -128,9 +128,19 @@ class Journal:
     def count(self, size: int) -> None:
         self._backlog += max(size, _LEAST_RECORD_BYTES)
 
+    def check_present(self) -> None:
+        """Writes to a deleted file succeed, and are gone with the process."""
+        if self._writer is not None and not os.access(self._writer.path, os.F_OK):
+            self.write_error = (
+                f"{self._writer.path} is missing; the rows are still in memory, so take a checkpoint, "
+                "restart the shard, and restore"
+            )
+            raise DataLoss(self.write_error)
+
     def append(self, kind: int, message: bytes, data: Bytes = NO_DATA) -> None:
         """Write one record, or raise and leave the journal as it was."""
         assert self._writer is not None
+        self.check_present()
         try:
             self._append(self._writer, kind, message, data)
         except OSError as error:

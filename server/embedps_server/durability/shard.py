@@ -154,6 +154,9 @@ class Shard:
             self._staged = None
             state = self.state or self._state_after_loss(change)
             self._check_change(state, change, change.revision - 1)
+            if state is self.state:
+                with self._lock:
+                    self.journal.check_present()
 
             def afford(size: int) -> None:
                 self.budget.check(state, size)
