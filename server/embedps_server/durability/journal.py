@@ -189,8 +189,10 @@ class Journal:
         self.wait()
         try:
             self._rotate(state)
-        except OSError as error:
-            _log.error("no snapshot in %s, the journal goes on: %s", self.folder, error.strerror)
+        except disk.SyncFailed as error:
+            halt(f"{self.folder}: {error.strerror}")
+        except (OSError, MemoryError) as error:
+            _log.error("no snapshot in %s, the journal goes on: %r", self.folder, error)
             return
         self._backlog = 0
         self._publisher = threading.Thread(target=self._publish, args=(self._number, state.revision))

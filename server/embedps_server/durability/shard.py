@@ -4,6 +4,8 @@ import logging
 import os
 import secrets
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from embedps._errors import DataLoss, InvalidArgument, Unavailable
@@ -13,7 +15,7 @@ from embedps.v1 import shard_pb2
 from embedps.v1.control_pb2 import Change, Work, WriteCheckpointRequest
 from embedps_server.durability import disk
 from embedps_server.durability.frames import COMMIT, REGISTER, Frame
-from embedps_server.durability.journal import Journal
+from embedps_server.durability.journal import Journal, halt
 from embedps_server.durability.locations import location_of
 from embedps_server.durability.parts import Parts, load_kept
 from embedps_server.durability.turns import Turns
@@ -103,6 +105,15 @@ class Shard:
         if self._durable:
             self.journal.append(kind, message.SerializeToString(), *data)
 
+    @contextmanager
+    def _journalled(self) -> Iterator[None]:
+        """Around applying a record. If memory runs out halfway, only a replay gives the right state."""
+        try:
+            yield
+        except Exception as error:
+            _log.exception("a journalled record failed")
+            halt(repr(error))
+
     def serve(
         self,
         kind: type[RowCall],
@@ -130,8 +141,9 @@ class Shard:
                 else:
                     call.prepare(lambda size: self.budget.spend(state, size))
                     self._append(kind.kind, request, data)
-                    outcome = call.apply()
-                    state.sessions.remember(ticket, outcome)
+                    with self._journalled():
+                        outcome = call.apply()
+                        state.sessions.remember(ticket, outcome)
             call.reply(outcome, reply, allocate)
             self.journal.snapshot_if_due(state, changed=kind is Clear)
             return sum(map(len, call.ids))
@@ -217,7 +229,8 @@ class Shard:
             self._check_open()
             install = state.prepare(change, restored)
             self._append(COMMIT, change)
-            install()
+            with self._journalled():
+                install()
             self.budget.forget()
             if self._durable:
                 self._count_kept(change)
