@@ -3,8 +3,7 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from embedps._errors import InvalidArgument
-from embedps._hashing import hash_ids
+from embedps import InvalidArgument, hash_ids
 
 WORDS = ["", "a", "naïve", "映画", "x" * 300]
 

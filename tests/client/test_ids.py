@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from embedps._errors import InvalidArgument
+from embedps import InvalidArgument
 from embedps._ids import as_ids
 
 MIN, MAX = -(2**63), 2**63 - 1

@@ -3,7 +3,6 @@ import json
 import pickle
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
-from embedps._errors import DataLoss, InvalidArgument
-from embedps._rows import Rows, write_chunks
+from embedps import DataLoss, InvalidArgument, Rows, init
+from embedps._rows import write_chunks
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "export-v1.parquet"
 MIN, MAX = -(2**63), 2**63 - 1
@@ -39,7 +38,10 @@ def test_reads_as_a_map_where_the_last_duplicate_wins():
     assert values.tolist() == rows.get_values().tolist() == [[3, 3], [4, 4], [1, 1]]
 
 
-@pytest.mark.parametrize(("default", "value"), [("ones", 1), (-2, -2), (SimpleNamespace(value=0.5), 0.5)])
+@pytest.mark.parametrize(
+    ("default", "value"),
+    [("ones", 1), (-2, -2), (init.Constant(0.5), 0.5), (init.Ones(), 1), (init.Zeros(), 0)],
+)
 def test_absent_ids_read_as_the_default(default, value):
     assert Rows([1], [[7, 7]], default).get([2, 1]).tolist() == [[value, value], [7, 7]]
     assert Rows([], np.empty((0, 2)), default).get([2]).tolist() == [[value, value]]

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from embedps._errors import InvalidArgument
+from embedps import InvalidArgument
 from embedps.schema import (
     MAX_DEPTH,
     MAX_FIELDS,

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from embedps._errors import InvalidArgument
+from embedps import InvalidArgument
 from embedps.schema import (
     MAX_DEPTH,
     MAX_FIELDS,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from embedps._errors import InvalidArgument
+from embedps import InvalidArgument
 from embedps.schema import (
     IdList,
     List,
