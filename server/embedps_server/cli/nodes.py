@@ -201,8 +201,8 @@ def _run_in_foreground(plan: Plan) -> None:
     follower = logs.Follower(plan.node.logs, lines=0)
     follower.poll()
     launcher = Launcher(plan)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: launcher.ask_to_stop())
+    signal.signal(signal.SIGTERM, lambda *_: launcher.ask_to_stop())
+    signal.signal(signal.SIGINT, lambda *_: launcher.interrupt())
     if launcher.wait_ready(lambda _: print_records(follower.poll())):
         while launcher.exit_code() is None:
             print_records(follower.poll())

@@ -80,11 +80,13 @@ class _Keeper:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._signalled = False
+        self._at_once = False
         self._was_ready = False
         self._failure = ""
 
-    def on_signal(self, *_: object) -> None:
+    def on_signal(self, number: int, _: object) -> None:
         self._signalled = True
+        self._at_once |= number == signal.SIGQUIT
 
     def _stopping(self) -> bool:
         # Polled: a pipe would be held open by the owner's forks, and a death signal follows its thread.
@@ -110,6 +112,8 @@ class _Keeper:
             if not asked and self._stopping():
                 asked = True
                 runner.terminate()
+            if self._at_once:
+                runner.kill()
             time.sleep(0.05)
         kill_session(runner.pid)
         relay.join()
@@ -136,7 +140,7 @@ class _Keeper:
 def main() -> int:
     plan = Plan.from_json(sys.stdin.read())
     keeper = _Keeper(plan)
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, keeper.on_signal)
     os.umask(0o077)
     try:

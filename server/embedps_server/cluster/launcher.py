@@ -9,6 +9,7 @@ Each child gets the `Plan` on stdin and answers on stdout, one JSON event a line
 """
 
 import json
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -70,6 +71,13 @@ class Launcher:
     def ask_to_stop(self) -> None:
         self._asked_to_stop = True
         self._keeper.terminate()
+
+    def interrupt(self) -> None:
+        """Ctrl-C: ask to stop; the second time, do not wait for snapshots."""
+        if self._asked_to_stop:
+            self._keeper.send_signal(signal.SIGQUIT)
+        else:
+            self.ask_to_stop()
 
     def wait(self) -> int:
         return self._keeper.wait()

@@ -1,0 +1,76 @@
+"""Mistakes that are caught before a cluster starts."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import embedps
+from embedps_server import LocalCluster
+from embedps_server.cli.options import parse_size
+from embedps_server.cluster.addresses import reserve_ports
+from tests.support.nodes import psctl
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"shards": 0}, {"shards": 2.5}, {"durability": "fast"}, {"token": ""}, {"token": "a\nb"}]
+)
+def test_local_cluster_names_the_bad_argument(arguments):
+    with pytest.raises(embedps.InvalidArgument, match=next(iter(arguments))):
+        LocalCluster(**arguments)
+
+
+def test_a_file_is_no_data_folder(tmp_path):
+    (tmp_path / "file").write_text("kept")
+    with pytest.raises(embedps.InvalidArgument, match="file"):
+        LocalCluster(data_dir=tmp_path / "file")
+    assert (tmp_path / "file").read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["up", "--host", "0.0.0.0"], "--insecure"),
+        (["join", "127.0.0.1", "--host", "0.0.0.0"], "--insecure"),
+        (["join", "127.0.0.1:port"], "HOST:PORT"),
+        (["up", "--metrics-port", "7781"], "overlap"),
+        (["up", "--port", "65535"], "65535"),
+        (["up", "--ray-port", "7000"], "--nodes"),
+        (["up", "--memory-budget", "lots"], "8GiB"),
+        (["up", "--tls-cert", __file__], "--tls-key"),
+        (["up", "--tls-cert", __file__, "--tls-key", __file__], "not a PEM certificate"),
+    ],
+)
+def test_psctl_refuses_and_creates_nothing(arguments, message, tmp_path):
+    assert message in psctl(*arguments, "--data-dir", tmp_path / "data", expect=2).stderr
+    assert not (tmp_path / "data").exists()
+
+
+def test_a_taken_port_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        refusal = psctl("up", "--port", port - 1, "--data-dir", tmp_path, expect=3).stderr
+    assert "Address already in use" in refusal
+
+
+def test_reserved_ports_are_not_handed_out_twice(monkeypatch):
+    first, held = reserve_ports(3)
+    monkeypatch.setattr("embedps_server.cluster.addresses._LOCAL_PORTS", range(first, first + 30))
+    for _ in range(30):
+        other, sockets = reserve_ports(1)
+        sockets[0].close()
+        assert other >= first + 3
+    for reservation in held:
+        reservation.close()
+
+
+def test_sizes_read_as_people_write_them():
+    sizes = [parse_size(text) for text in ("4096", "512MiB", "1.5g", "2 GB")]
+    assert sizes == [4096, 512 * 2**20, 3 * 2**29, 2 * 10**9]
+
+
+def test_help_imports_nothing_heavy():
+    program = "import sys, embedps_server.cli; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"embedps", "ray", "numpy", "numba", "grpc", "pyarrow"} & set(modules)
