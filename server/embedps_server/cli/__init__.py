@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..cluster.errors import error_kind
-from . import admin, exit_codes, health, nodes, printer
+from . import admin, bench, checkpoints, exit_codes, health, nodes, printer, status, tables, top
 from .demo import demo
 
 app = typer.Typer(
@@ -21,8 +21,13 @@ app.command()(demo)
 app.command()(nodes.up)
 app.command()(nodes.join)
 app.command()(admin.down)
+app.command()(status.status)
+app.command()(top.top)
+app.command()(bench.bench)
 app.command()(admin.logs)
 app.command()(health.health)
+app.add_typer(tables.app, name="table")
+app.add_typer(checkpoints.app, name="checkpoint")
 app.add_typer(admin.shard_app, name="shard")
 
 

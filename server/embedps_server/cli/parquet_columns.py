@@ -1,0 +1,124 @@
+"""Which columns of somebody else's Parquet file are the ids and the rows. In doubt, the user is asked."""
+
+import re
+from typing import Any
+
+import pyarrow as pa
+
+from ..cluster.errors import invalid
+
+_UNNAMED_INDEX = "__index_level_0__"
+_ID_LIKE = re.compile(r"(?:^|[_ .-])(?i:id|key)s?$|[a-z](?:Id|ID)s?$")
+_SPARK_VECTOR = ["type", "size", "indices", "values"]
+
+
+def range_indexes(schema: pa.Schema) -> dict[str, range]:
+    """pandas keeps an index of evenly spaced integers in the footer, not in a column."""
+    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+    return {
+        str(index["name"] or _UNNAMED_INDEX): range(index["start"], index["stop"], index["step"])
+        for index in indexes
+        if isinstance(index, dict) and index["name"] not in schema.names
+    }
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def unwrapped(array: Any) -> Any:
+    """The lists inside a tensor column, or inside Spark ML's dense vectors."""
+    if isinstance(array, pa.ExtensionArray):
+        return array.storage
+    if pa.types.is_struct(array.type) and array.type.names == _SPARK_VECTOR:
+        return array.flatten()[-1]
+    return array
+
+
+def _item_type(kind: pa.DataType) -> pa.DataType | None:
+    """What a column of lists, nested or not, holds; None for any other column."""
+    kind = unwrapped(pa.nulls(0, kind)).type
+    if not is_list(kind):
+        return None
+    while is_list(kind):
+        kind = kind.value_type
+    return kind
+
+
+def _is_integer(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind.value_type if pa.types.is_dictionary(kind) else kind))
+
+
+def _listed(names: Any) -> str:
+    shown = [repr(name) for name in names]
+    return ", ".join(shown[:12]) + (f" and {len(shown) - 12} more" if len(shown) > 12 else "")
+
+
+def choose_columns(
+    schema: pa.Schema, where: str, id_column: str | None, embedding_column: str | None
+) -> tuple[str, str]:
+    """The two names, checked. One that is None is worked out."""
+    kinds = dict(zip(schema.names, schema.types, strict=True))
+    kinds |= dict.fromkeys(range_indexes(schema), pa.int64())
+    if embedding_column is None:
+        embedding_column = _guess_embeddings(kinds, where)
+    if id_column is None:
+        id_column = _guess_ids(kinds, _UNNAMED_INDEX in schema.names, where)
+    for name in (id_column, embedding_column):
+        if name not in kinds:
+            raise invalid(f"{where} has no column {name!r}, only {_listed(kinds)}")
+        if schema.names.count(name) > 1:
+            raise invalid(f"{where} has several columns named {name!r}")
+    if not _is_integer(kind := kinds[id_column]):
+        cause = (
+            "pandas stores integers as floats once one is missing"
+            if pa.types.is_floating(kind)
+            else "embedps.hash_ids turns text into ids"
+        )
+        raise invalid(
+            f"{where}: expected integer ids in column {id_column!r}, got {kind} ({cause}); "
+            "--id-column names another"
+        )
+    item = _item_type(kinds[embedding_column])
+    if item is None or not (pa.types.is_floating(item) or pa.types.is_integer(item)):
+        raise invalid(
+            f"{where}: expected lists of numbers in column {embedding_column!r}, got "
+            f"{kinds[embedding_column]}; --embedding-column names another"
+        )
+    return id_column, embedding_column
+
+
+def _guess_embeddings(kinds: dict[str, pa.DataType], where: str) -> str:
+    if "embedding" in kinds:
+        return "embedding"
+    found = [name for name, kind in kinds.items() if pa.types.is_floating(_item_type(kind) or pa.null())]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        cause = f"{_listed(found)} all hold lists of floats"
+    else:
+        cause = f"none of {_listed(kinds)} holds lists of floats"
+    raise invalid(f"{where}: cannot tell which column has the rows: {cause}; name it with --embedding-column")
+
+
+def _guess_ids(kinds: dict[str, pa.DataType], has_stored_index: bool, where: str) -> str:
+    if "id" in kinds:
+        return "id"
+    # An index without a name is usually what filtering or sorting left of the row numbers.
+    scalars = [
+        n for n, kind in kinds.items() if _item_type(kind) is None and not n.startswith("__index_level_")
+    ]
+    integers = [name for name in scalars if _is_integer(kinds[name])]
+    others = [name for name in scalars if name not in integers]
+    if not scalars and has_stored_index:
+        return _UNNAMED_INDEX
+    if len(integers) == 1 and (not others or list(filter(_ID_LIKE.search, scalars)) == integers):
+        return integers[0]
+    if len(integers) > 1:
+        cause = f"{_listed(integers)} all hold integers"
+    elif integers:
+        cause = f"only {integers[0]!r} holds integers, but the ids might be in {_listed(others)}"
+    else:
+        cause = "no column holds integers" + (" (embedps.hash_ids turns text into ids)" if others else "")
+    index = f" (pandas's index is {_UNNAMED_INDEX})" if _UNNAMED_INDEX in kinds else ""
+    raise invalid(f"{where}: cannot tell which column has the ids: {cause}; name it with --id-column{index}")

@@ -1,0 +1,87 @@
+"""psctl status, and how the commands that use the client reach a cluster."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from ..cluster import addresses
+from ..cluster.errors import ClusterError
+from . import display, printer
+from .options import AsJson, Target, with_target
+
+if TYPE_CHECKING:
+    import embedps
+
+_COUNTS = ("rows", "bytes", "memory_budget", "snapshots", "longest_stall")
+
+
+def connect(target: Target, **options: Any) -> "embedps.Client":
+    """A trainer waits for its cluster to come up; an operator is told at once that it is not there."""
+    if not addresses.accepts_connections(target.address):
+        raise ClusterError(
+            "Unavailable",
+            f"nothing listens at {target.address}; start a cluster with psctl up, "
+            "or name another with --address or EMBEDPS_ADDRESS",
+        )
+    return target.connect(**options)
+
+
+def problems(cluster: "embedps.ClusterStatus") -> list[str]:
+    found = [cluster.coordinator.problem] if cluster.coordinator.problem else []
+    for shard in cluster.shards:
+        if not shard.healthy:
+            # The error of a shard that did not answer names it already.
+            found.append(shard.problem if shard.pid is None else f"shard {shard.index}: {shard.problem}")
+    return found
+
+
+def require_healthy(cluster: "embedps.ClusterStatus") -> None:
+    if not cluster.healthy:
+        raise ClusterError("Unavailable", "\n".join(["the cluster is not healthy", *problems(cluster)]))
+
+
+def state_of(shard: "embedps.ShardStatus") -> str:
+    return "ok" if shard.healthy else "down" if shard.pid is None else "faulty"
+
+
+def _shard_report(shard: "embedps.ShardStatus") -> dict[str, Any]:
+    report = asdict(shard) | {"state": state_of(shard)}
+    del report["transport"]  # That of this command, which says nothing about a trainer's.
+    return report if shard.pid else report | dict.fromkeys(_COUNTS)
+
+
+@with_target
+def status(target: Target, as_json: AsJson = False) -> None:
+    """Show the coordinator and every shard. Exits with 3 if any is not healthy."""
+    with connect(target, transport="grpc") as client:
+        cluster = client.status()
+    coordinator, shards = cluster.coordinator, list(map(_shard_report, cluster.shards))
+    if as_json:
+        printer.print_json({"healthy": cluster.healthy, "coordinator": asdict(coordinator), "shards": shards})
+    else:
+        serving = f"process {coordinator.pid}, durability {coordinator.durability}"
+        tables = {name for shard in cluster.shards for name in shard.tables}
+        display.print_fields(
+            {
+                "Coordinator": f"{coordinator.address}, {serving if coordinator.healthy else 'down'}",
+                "Shards": f"{sum(shard.healthy for shard in cluster.shards)} of {len(shards)} healthy",
+                "Tables": len(tables),
+            }
+        )
+        printer.result("")
+        display.print_table(
+            ["SHARD", "STATE", "ADDRESS", "NODE", "PID", "ROWS", "MEMORY", "BUDGET"],
+            (
+                [
+                    shard["index"],
+                    shard["state"],
+                    shard["address"],
+                    shard["node"] or "-",
+                    shard["pid"] or "-",
+                    display.number(shard["rows"]),
+                    display.size(shard["bytes"]),
+                    display.size(shard["memory_budget"]),
+                ]
+                for shard in shards
+            ),
+        )
+    require_healthy(cluster)

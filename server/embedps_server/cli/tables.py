@@ -1,0 +1,221 @@
+"""psctl table list, create, describe, get, alter and drop."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from ..cluster.errors import invalid
+from . import display, printer
+from .options import AsJson, Target, Yes, with_target
+from .rules import parse_rule, parse_shape
+from .status import connect, require_healthy
+from .transfer import TableName, export, import_
+
+if TYPE_CHECKING:
+    import embedps
+
+app = typer.Typer(help="Create, inspect, change, export and import tables.", no_args_is_help=True)
+
+_OPTIMIZER_HELP = (
+    "sgd, adagrad, rowwise_adagrad, adam, adamw or ftrl, with any settings in brackets: 'sgd(momentum=0.9)'."
+)
+_ADMIT_HELP = "An id gets its row in the Nth training lookup that has it."
+Capacity = Annotated[int | None, typer.Option(metavar="ROWS", help="The most rows, over all shards.")]
+LearningRate = Annotated[float | None, typer.Option(metavar="RATE", help="The optimizer's learning rate.")]
+
+
+def _optimizer(text: str | None, lr: float | None, present: Any = None) -> Any:
+    from embedps._spec import OPTIMIZERS
+
+    optimizer = present if text is None else parse_rule(text, OPTIMIZERS, "--optimizer")
+    return optimizer if lr is None else dataclasses.replace(optimizer, lr=lr)
+
+
+@app.command("list")
+@with_target
+def list_(target: Target, as_json: AsJson = False) -> None:
+    """List the tables, with their rows and memory."""
+    from .table_report import report, room_of, shape_text
+
+    with connect(target, transport="grpc") as client:
+        specs, cluster = [table.spec for table in client.tables()], client.status()
+    reports = [report(spec, cluster) for spec in specs]
+    if as_json:
+        printer.print_json(reports)
+    else:
+        display.print_table(
+            ["TABLE", "DIM", "OPTIMIZER", "ROWS", "CAPACITY", "FILL", "MEMORY", "WHEN FULL"],
+            (
+                [
+                    spec.name,
+                    shape_text(spec),
+                    facts["optimizer"]["kind"] if spec.trainable else "frozen",
+                    display.number(facts["rows"]),
+                    display.number(room_of(spec)),
+                    display.percent(display.ratio(facts["rows"], room_of(spec))),
+                    display.size(facts["bytes"]),
+                    display.size(facts["full_bytes"]),
+                ]
+                for spec, facts in zip(specs, reports, strict=True)
+            ),
+        )
+    require_healthy(cluster)
+
+
+@app.command()
+@with_target
+def create(
+    target: Target,
+    name: TableName,
+    dim: Annotated[str, typer.Option(metavar="WIDTH", help="Numbers in a row, or a shape such as 4x8.")],
+    capacity: Capacity = None,
+    index_num: Annotated[
+        int | None, typer.Option(metavar="N", help="Ids lie in [0, N). Without --capacity, all of them fit.")
+    ] = None,
+    optimizer: Annotated[str, typer.Option(metavar="RULE", help=_OPTIMIZER_HELP)] = "sgd",
+    lr: LearningRate = None,
+    initializer: Annotated[
+        str,
+        typer.Option(
+            metavar="RULE",
+            help="zeros, ones, constant, uniform, normal or truncated_normal, with any settings in "
+            "brackets: 'normal(std=0.1)'.",
+        ),
+    ] = "uniform",
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="For new rows. Default: a hash of the name.")
+    ] = None,
+    key_dtype: Annotated[Literal["int64", "int32"], typer.Option(help="The type of the ids.")] = "int64",
+    admit_after: Annotated[int, typer.Option(metavar="N", help=_ADMIT_HELP)] = 1,
+    trainable: Annotated[bool, typer.Option("--trainable/--frozen", help="Accept gradients or not.")] = True,
+    export_history: Annotated[
+        int | None, typer.Option(metavar="N", help="Erasures kept for deltas. Default: the capacity.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Create a table, and show the memory that it needs when full. The same spec again changes nothing."""
+    if capacity is None and index_num is None:
+        raise invalid("give --capacity, or --index-num N if the ids lie in [0, N)")
+    from embedps._spec import INITIALIZERS
+
+    from . import table_report
+
+    shape, step = parse_shape(dim), _optimizer(optimizer, lr)
+    fill = parse_rule(initializer, INITIALIZERS, "--initializer")
+    with connect(target, transport="grpc") as client:
+        table = client.create_table(
+            name,
+            shape,
+            capacity,
+            optimizer=step,
+            initializer=fill,
+            seed=seed,
+            index_num=index_num,
+            key_dtype=key_dtype,
+            admit_after=admit_after,
+            trainable=trainable,
+            export_history=export_history,
+        )
+        table_report.describe(table.spec, client.status(), as_json)
+
+
+@app.command()
+@with_target
+def describe(target: Target, name: TableName, as_json: AsJson = False) -> None:
+    """Show a table's spec, counters and memory, now and when full."""
+    from . import table_report
+
+    with connect(target, transport="grpc") as client:
+        spec, cluster = client.table(name).spec, client.status()
+    table_report.describe(spec, cluster, as_json)
+    require_healthy(cluster)
+
+
+# Otherwise a negative id would be an unknown option.
+@app.command(context_settings={"ignore_unknown_options": True})
+@with_target
+def get(
+    target: Target,
+    name: TableName,
+    ids: Annotated[list[int], typer.Argument(metavar="ID...", help="Integers; negative ones too.")],
+    as_json: AsJson = False,
+) -> None:
+    """Print rows. Creates none, and leaves the order of eviction as it is."""
+    import numpy as np
+
+    with connect(target) as client:
+        table = client.table(name)
+        rows = list(zip(ids, table.contains(ids).tolist(), table.get(ids, insert=False), strict=True))
+    if as_json:
+        printer.print_json(
+            [{"id": id_, "embedding": row.tolist() if present else None} for id_, present, row in rows]
+        )
+        return
+    for id_, present, row in rows:
+        printer.result(f"{id_}\t{' '.join(np.ravel(row).astype(str)) if present else 'absent'}")
+
+
+def _losses(old: "embedps.TableSpec", new: "embedps.TableSpec", rows: list[int]) -> list[str]:
+    """What altering a table with this many rows on each shard would destroy."""
+    evicted = sum(max(count - new._shard_capacity(shard, len(rows)), 0) for shard, count in enumerate(rows))
+    losses = [f"evicts {display.counted(evicted, 'row')}"] if evicted else []
+    before, after = ((type(spec.optimizer), spec.optimizer._state_width(spec._width)) for spec in (old, new))
+    if any(rows) and before[1] and before != after:
+        losses.append(f"discards the {before[0].__name__} state of {display.counted(sum(rows), 'row')}")
+    return losses
+
+
+@app.command()
+@with_target
+def alter(
+    target: Target,
+    name: TableName,
+    capacity: Capacity = None,
+    optimizer: Annotated[str | None, typer.Option(metavar="RULE", help=_OPTIMIZER_HELP)] = None,
+    lr: LearningRate = None,
+    admit_after: Annotated[int | None, typer.Option(metavar="N", help=_ADMIT_HELP)] = None,
+    trainable: Annotated[
+        bool | None, typer.Option("--trainable/--frozen", help="Accept gradients or not.")
+    ] = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Change a table's spec. Asks first if that evicts rows or discards optimizer state."""
+    given = {"capacity": capacity, "admit_after": admit_after, "trainable": trainable}
+    changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    if not changes and optimizer is None and lr is None:
+        raise invalid("give one of --capacity, --optimizer, --lr, --admit-after, --trainable and --frozen")
+    from . import table_report
+
+    with connect(target, transport="grpc") as client:
+        table = client.table(name)
+        if optimizer is not None or lr is not None:
+            changes["optimizer"] = _optimizer(optimizer, lr, table.spec.optimizer)
+        altered = dataclasses.replace(table.spec, **changes)
+        if losses := _losses(table.spec, altered, [shard.rows for shard in table.stats().shards]):
+            printer.confirm(f"Altering table {name!r} {' and '.join(losses)}. Go ahead?", yes)
+        with display.progress("Altering"):
+            table.alter(**changes)
+        table_report.describe(table.spec, client.status(), as_json)
+
+
+app.command()(export)
+app.command("import")(import_)
+
+
+@app.command()
+@with_target
+def drop(target: Target, name: TableName, yes: Yes = False, as_json: AsJson = False) -> None:
+    """Remove a table and all its rows. Checkpoints keep their copies."""
+    from .table_report import report
+
+    with connect(target, transport="grpc") as client:
+        rows = report(client.table(name).spec, client.status())["rows"]
+        held = "rows" if rows is None else display.counted(rows, "row")
+        printer.confirm(f"Drop table {name!r} and its {held}?", yes)
+        client.drop_table(name)
+    if as_json:
+        printer.print_json({"dropped": name})
+    else:
+        printer.result(f"dropped table {name!r}")
