@@ -73,6 +73,7 @@ class _Folder:
 
     def remove_tree(self, path: str) -> None:
         shutil.rmtree(self._root / path, ignore_errors=True)
+        disk.sync_path((self._root / path).parent)
 
     def remove_if_empty(self, path: str) -> None:
         with contextlib.suppress(OSError):
