@@ -17,8 +17,9 @@ class SyncFailed(OSError):
     """After this the page cache and the disk may disagree, and trying again would not say so."""
 
 
-def create(path: Path) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+def create(path: Path, overwrite: bool = False) -> int:
+    """With `overwrite`, what the file held stays until it is written over."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | (0 if overwrite else os.O_TRUNC), 0o600)
 
 
 def write(fd: int, pieces: Sequence[Any], offset: int) -> None:

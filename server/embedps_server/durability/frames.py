@@ -1,5 +1,6 @@
 """The container of every stored file: a header, then checksummed frames. See docs/formats.md."""
 
+import math
 import os
 import struct
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from embedps._errors import DataLoss, InvalidArgument
 from embedps._jit import Bytes
-from embedps_server.durability import disk
+from embedps_server.durability import disk, page_cache
 
 VERSION = 1
 _MAGIC = b"embedps\n"
@@ -42,13 +43,16 @@ def _sealed(header: bytes, offset: int) -> bytes:
 
 
 class FrameWriter:
-    def __init__(self, path: Path, fd: int, size: int) -> None:
+    """With `in_place` it writes over a scratch file's cached pages; otherwise it frees pages as it goes."""
+
+    def __init__(self, path: Path, fd: int, size: int, in_place: bool = False) -> None:
         self.path, self.fd, self.size = path, fd, size
+        self._next_release = math.inf if in_place else size + page_cache.WINDOW_BYTES
 
     @classmethod
-    def create(cls, path: Path, file_type: bytes, number: int) -> "FrameWriter":
+    def create(cls, path: Path, file_type: bytes, number: int, in_place: bool = False) -> "FrameWriter":
         """`number` ties the file to its name or owner, so that one put in another's place is noticed."""
-        writer = cls(path, disk.create(path), HEADER_BYTES)
+        writer = cls(path, disk.create(path, in_place), HEADER_BYTES, in_place)
         try:
             disk.write(writer.fd, [_sealed(_FILE_HEADER.pack(_MAGIC, file_type, VERSION, number), 0)], 0)
         except BaseException:
@@ -58,6 +62,9 @@ class FrameWriter:
 
     def append(self, kind: int, message: bytes = b"", data: Bytes = NO_DATA) -> None:
         header = _FRAME_HEADER.pack(kind, len(message), len(data), checksum(data.data, checksum(message)))
+        if self.size >= self._next_release:
+            page_cache.release(self.fd, self.size)
+            self._next_release = self.size + page_cache.WINDOW_BYTES
         disk.write(self.fd, [_sealed(header, self.size), message, data], self.size)
         self.size += HEADER_BYTES + len(message) + len(data)
 
@@ -66,12 +73,14 @@ class FrameWriter:
 
 
 @contextmanager
-def new_file(path: Path, file_type: bytes, number: int) -> Iterator[FrameWriter]:
+def new_file(path: Path, file_type: bytes, number: int, in_place: bool = False) -> Iterator[FrameWriter]:
     """A file written in one go. It is removed if that fails."""
     try:
-        writer = FrameWriter.create(path, file_type, number)
+        writer = FrameWriter.create(path, file_type, number, in_place)
         try:
             yield writer
+            if in_place:
+                disk.truncate(writer.fd, writer.size)
         finally:
             writer.close()
     except Exception:
@@ -141,7 +150,7 @@ class FrameReader:
 @contextmanager
 def open_file(path: Path, file_type: bytes, number: int) -> Iterator[FrameReader]:
     try:
-        stream = path.open("rb")
+        stream = page_cache.ReadOnce(path)
     except FileNotFoundError:
         raise DataLoss(f"{path} is missing") from None
     with stream:

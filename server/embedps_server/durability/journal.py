@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from embedps._errors import DataLoss, Unavailable
 from embedps._jit import Bytes
-from embedps_server.durability import disk
+from embedps_server.durability import disk, page_cache
 from embedps_server.durability.frames import (
     CONTINUED,
     HEADER_BYTES,
@@ -33,10 +33,12 @@ _log = logging.getLogger("embedps")
 
 _TYPE = b"JRNL"
 # A snapshot is due when the journal is this many times the state, and at least MIN_JOURNAL_BYTES.
-JOURNAL_RATIO = 3
+JOURNAL_RATIO = 1.5
 MIN_JOURNAL_BYTES = 32 << 20
 # Replaying even the smallest record takes as long as this many bytes, and counts as them.
 _LEAST_RECORD_BYTES = 64 << 10
+# A smaller snapshot stalls calls too briefly to be worth preparing for.
+_LEAST_SPARE_BYTES = 32 << 20
 
 
 def halt(reason: str) -> NoReturn:
@@ -56,7 +58,10 @@ class Journal:
         self._next_check = 0
         # The state's size when the snapshot was taken.
         self._snapshot_bytes = 0
-        self._publisher: threading.Thread | None = None
+        # Publishes a snapshot, or prepares the file for the next.
+        self._background: threading.Thread | None = None
+        # The next snapshot is written over this file, which is the one before last if that was large.
+        self._spare, self._spare_ready = folder / "spare.tmp", False
         self.snapshots = 0
         self.longest_stall = 0.0
         self.write_error = ""
@@ -147,6 +152,8 @@ class Journal:
             if not self.write_error:
                 _log.error("refusing changes: cannot write %s: %s", self._writer.path, error.strerror)
             self.write_error = f"cannot write {self._writer.path}: {error.strerror}"
+            # Its room may be what the retry needs.
+            self._spare.unlink(missing_ok=True)
             raise Unavailable(self.write_error) from error
         self.write_error = ""
         self.count(len(message) + len(data))
@@ -173,13 +180,21 @@ class Journal:
         """`changed` says that the state may have shrunk since the last look."""
         if self._backlog < self._next_check and not changed:
             return
-        limit = max(JOURNAL_RATIO * state.bytes, MIN_JOURNAL_BYTES)
+        limit = max(int(JOURNAL_RATIO * state.bytes), MIN_JOURNAL_BYTES)
         # A slow disk may let the journal run on to twice its limit; then calls wait for it.
-        publishing = self._publisher is not None and self._publisher.is_alive()
+        busy = self._background is not None and self._background.is_alive()
         outdated = self._backlog + max(self._snapshot_bytes - state.bytes, 0)
-        if outdated >= (2 * limit if publishing else limit):
-            self.snapshot(state)
-        self._next_check = self._backlog + limit // 8
+        if outdated >= (2 * limit if busy else limit):
+            if state.bytes < _LEAST_SPARE_BYTES or self._spare_ready or outdated >= 2 * limit:
+                self.snapshot(state)
+            else:
+                self._spare_ready = True
+                self._in_background(page_cache.prepare, self._spare, state.bytes)
+        self._next_check = self._backlog + limit // 32
+
+    def _in_background(self, work: Callable[..., None], *arguments: object) -> None:
+        self._background = threading.Thread(target=work, args=arguments)
+        self._background.start()
 
     def snapshot(self, state: ShardState) -> None:
         """Write the state while calls wait, and make it durable while they go on."""
@@ -195,14 +210,16 @@ class Journal:
             _log.error("no snapshot in %s, the journal goes on: %r", self.folder, error)
             return
         self._backlog = 0
-        self._publisher = threading.Thread(target=self._publish, args=(self._number, state.revision))
-        self._publisher.start()
+        self._in_background(self._publish, self._number, state.revision)
         self.snapshots += 1
         self.longest_stall = max(self.longest_stall, time.perf_counter() - began)
 
     def _rotate(self, state: ShardState) -> None:
         number = self._number + 1
         unpublished = self._path("snapshot", number).with_suffix(".tmp")
+        self._spare_ready = False
+        if self._spare.exists():
+            disk.rename(self._spare, unpublished)
         write_snapshot(unpublished, number, state)
         writer = None
         try:
@@ -226,6 +243,9 @@ class Journal:
         try:
             disk.sync_path(self._path("journal", number))
             disk.publish(path.with_suffix(".tmp"), path)
+            previous = self._path("snapshot", number - 1)
+            if self._snapshot_bytes >= _LEAST_SPARE_BYTES and previous.exists():
+                disk.rename(previous, self._spare)
             self._remove_before(number)
             self.remove_restores(lambda its_revision: its_revision <= revision)
         except disk.SyncFailed as error:
@@ -250,11 +270,12 @@ class Journal:
             disk.remove(self.restore_path(revision))
 
     def wait(self) -> None:
-        if self._publisher is not None:
-            self._publisher.join()
+        if self._background is not None:
+            self._background.join()
 
     def close(self) -> None:
         self.wait()
         if self._writer is not None:
+            self._spare.unlink(missing_ok=True)
             self._writer.close()
             self._writer = None

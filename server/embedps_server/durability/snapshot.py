@@ -22,7 +22,7 @@ def write_snapshot(path: Path, number: int, state: ShardState) -> None:
         lost=state.lost.values(),
         sessions=state.sessions.stored(),
     )
-    with new_file(path, _TYPE, number) as writer:
+    with new_file(path, _TYPE, number, in_place=True) as writer:
         writer.append(MESSAGE, header.SerializeToString())
         for table in state.tables.values():
             write_table(writer, table)
