@@ -23,7 +23,9 @@ def cluster():
 
 
 @pytest.fixture(params=["auto", "grpc"])
-def client(request, cluster):
+def client(request, cluster, monkeypatch):
+    # Tests make small calls, which would otherwise never go through shared memory.
+    monkeypatch.setattr("embedps._transport.segments.LEAST_BYTES", 0)
     with embedps.connect(cluster.address, transport=request.param) as connected:
         yield connected
         for table in connected.tables():
