@@ -12,6 +12,7 @@ from embedps._errors import InvalidArgument
 from embedps._jit import AHEAD, Ints, Mask, Slots, kernel, mix64, prefetch_item, reads, writes
 from embedps._limits import check_call_size
 from embedps._placement import owner
+from embedps._wire.layout import split
 
 NO_PADDING: Mask = np.empty(0, np.bool_)
 
@@ -97,11 +98,7 @@ class Routes:
 
     def by_shard(self, column: NDArray[Any]) -> list[NDArray[Any]]:
         """Cut an array that lines up with `ids`."""
-        pieces, start = [], 0
-        for count in self.counts.sum(axis=1).tolist():
-            pieces.append(column[start : start + count])
-            start += count
-        return pieces
+        return split(column, self.counts.sum(axis=1).tolist())
 
     def only(self, kept: Mask) -> "Routes":
         """Without the ids that `kept` leaves out: `where` treats them as padding."""

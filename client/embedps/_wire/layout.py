@@ -1,7 +1,7 @@
 """A record's columns in a buffer, placed and checked by the record's schema."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,15 @@ Arrays = list[NDArray[Any]]
 def aligned(size: int) -> int:
     """Rounded up to a cache line."""
     return size + 63 & ~63
+
+
+def split(values: NDArray[Any], lengths: Iterable[int]) -> Arrays:
+    """Consecutive views of these lengths."""
+    views, start = [], 0
+    for length in lengths:
+        views.append(values[start : start + length])
+        start += length
+    return views
 
 
 class _Leaf(NamedTuple):

@@ -7,9 +7,11 @@ import numpy as np
 from embedps._checks import INT64_MAX, real_number
 from embedps._errors import CapacityExceeded, InvalidArgument
 from embedps._jit import Ints
+from embedps._wire.layout import split
 from embedps._wire.precision import ROW_DTYPES, narrow
 from embedps.v1 import shard_pb2
 from embedps_server.store import export
+from embedps_server.store.id_checks import check_ids
 from embedps_server.store.row_call import Afford, Allocate, RowCall
 from embedps_server.store.sessions import Outcome
 from embedps_server.store.table import NO_IDS, Found, Gradients, Table
@@ -57,6 +59,8 @@ class Lookup(RowCall):
             if len(ids) and table.spec.trainable:
                 table.reinitialize(ids)
         evicted = list(map(Table.train, self.tables, self._found))
+        for table, found in zip(self.tables, self._found, strict=True):
+            table.remember(found)
         fences = [table.clock for table in self.tables]
         return Outcome(self.kind, [*map(len, evicted), *fences], np.concatenate(evicted))
 
@@ -84,14 +88,18 @@ class Push(RowCall):
         return columns[-1].dtype if columns and columns[-1].dtype in ROW_DTYPES else "float32"
 
     def _read(self, *columns: Any) -> None:
-        self.ids = self._lists(columns[0], columns[1], "ids")
+        self.ids = split(columns[1], columns[0].tolist())
         fences = self.request.fences[: len(self.ids) + 1] or [0] * len(self.ids)
         if len(fences) != len(self.ids) or max(fences) > INT64_MAX:
             raise InvalidArgument(f"fences: expected one from a lookup for each list, got {fences[:20]}")
         self._parts: dict[Table, list[Gradients]] = {}
         gradients = self._checked_rows(columns[2], "gradients")
-        for table, part in zip(self.tables, map(Gradients, self.ids, gradients, fences), strict=True):
-            self._parts.setdefault(table, []).append(part)
+        for table, ids, rows, fence in zip(self.tables, self.ids, gradients, fences, strict=True):
+            # Ids that a lookup brought have been checked and found already.
+            slots = table.recall(ids, fence)
+            if slots is None:
+                check_ids(table, ids, "ids")
+            self._parts.setdefault(table, []).append(Gradients(ids, rows, fence, slots))
         self._rates = {key: real_number(lr, "lr", 0) for key, lr in self.request.learning_rates.items()}
         if self._rates.keys() - self.request.call.tables:
             raise InvalidArgument("learning_rates: expected only tables of this call")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from embedps._errors import InvalidArgument
 from embedps._jit import Bytes, Ints
 from embedps._limits import MAX_LISTS_PER_CALL
-from embedps._wire.layout import Arrays, Layout
+from embedps._wire.layout import Arrays, Layout, split
 from embedps._wire.precision import ROW_DTYPES, all_finite, widen
 from embedps._wire.records import CallLayouts, layouts_for
 from embedps.v1 import shard_pb2
@@ -60,11 +60,9 @@ class RowCall:
         self.ids = self._lists(columns[0], columns[1], "ids")
 
     def _lists(self, lengths: NDArray[np.int32], values: Ints, path: str) -> list[Ints]:
-        lists, start = [], 0
-        for table, length in zip(self.tables, lengths.tolist(), strict=True):
-            lists.append(values[start : start + length])
-            check_ids(table, lists[-1], path)
-            start += length
+        lists = split(values, lengths.tolist())
+        for table, ids in zip(self.tables, lists, strict=True):
+            check_ids(table, ids, path)
         return lists
 
     def _row_values(self) -> int:

@@ -32,13 +32,13 @@ def scatter(rows: Floats, slots: Slots, values: Floats) -> None:
 
 @kernel(writes(ENTRY), writes(np.int32), np.int64, np.int64)
 def fence(entries: Entries, slots: Slots, newest: int, clock: int) -> int:
-    """Stamp rows as changed, but strike out those born after `newest`. Returns how many are left."""
+    """Stamp rows as changed, but strike out those gone or born after `newest`. Returns how many are left."""
     left = 0
     for i in range(len(slots)):
         prefetch_item(entries, slots[min(i + 2 * AHEAD, len(slots) - 1)])
         if slots[i] != ABSENT:
             entry = entries[slots[i]]
-            if entry.born > newest:
+            if entry.born > newest or entry.place == ABSENT:
                 slots[i] = ABSENT
             else:
                 entry.changed = clock

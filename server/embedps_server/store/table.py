@@ -26,6 +26,7 @@ NO_IDS: Ints = np.empty(0, np.int64)
 _CLOCK_BITS = 44
 # Up to this many erasures, every shard keeps the table's whole history, not just its share.
 _UNSHARED_HISTORY = 1 << 16
+_LOOKUPS_REMEMBERED, _MOST_IDS_REMEMBERED = 4, 1 << 18
 
 
 @dataclass
@@ -49,6 +50,8 @@ class Gradients(NamedTuple):
     values: Floats
     # Rows born after this clock are skipped; 0 skips none.
     fence: int
+    # From `Table.recall`, if it knew them.
+    slots: Slots | None = None
 
 
 class Table:
@@ -89,6 +92,8 @@ class Table:
         self.values: Floats = reserve((self._slots, self.width), np.float32)
         self.state: Floats = reserve((self._slots, self.state_width), np.float32)
         self.waiting = WaitingRoom(self.capacity)
+        # The latest training lookups, by their fence.
+        self._recent: list[tuple[int, Found]] = []
 
     def __len__(self) -> int:
         return self.directory.size
@@ -122,6 +127,19 @@ class Table:
         self.directory.make_room(size, uses)
         if self.spec.admit_after > 1:
             self.waiting.make_room(arriving)
+
+    def remember(self, found: Found) -> None:
+        """Keep the slots of a training lookup that has just been applied, for the push that follows."""
+        if 0 < len(found.ids) <= _MOST_IDS_REMEMBERED:
+            self._recent = [(self.clock, found), *self._recent[: _LOOKUPS_REMEMBERED - 1]]
+
+    def recall(self, ids: Ints, fence: int) -> Slots | None:
+        """The slots that these very ids had at that fence. One that has changed hands since is fenced."""
+        for position, (clock, found) in enumerate(self._recent):
+            if clock == fence and len(found.ids) == len(ids) and (found.ids == ids).all():
+                del self._recent[position]
+                return found.slots
+        return None
 
     def read(self, slots: Slots, out: Floats) -> None:
         row_kernels.gather(self.values, slots, out)
@@ -180,7 +198,7 @@ class Table:
     def push(self, parts: Sequence[Gradients], lr: float) -> tuple[int, int]:
         """Apply the sum of `parts` once per id. Returns how many distinct ids were applied, and fenced."""
         self.clock += 1
-        slots = [self.directory.find(part.ids)[0] for part in parts]
+        slots = [self.find(part.ids).slots if part.slots is None else part.slots for part in parts]
         applied = 0
         for part, part_slots in zip(parts, slots, strict=True):
             applied = row_kernels.fence(
