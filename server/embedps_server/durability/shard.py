@@ -67,7 +67,8 @@ class Shard:
         if (state.index, state.shards) != (self._config.index, self._config.shards):
             raise InvalidArgument(
                 f"{self._config.folder} holds shard {state.index} of {state.shards}, "
-                f"not {self._config.index} of {self._config.shards}"
+                f"not {self._config.index} of {self._config.shards}. To change the number of shards, "
+                "take a checkpoint, start a cluster on a new data folder, and restore."
             )
         self._adopt(state)
         rows = sum(map(len, state.tables.values()))
