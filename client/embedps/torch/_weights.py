@@ -1,0 +1,42 @@
+"""Between a table and a weight matrix, whose row `i` is id `i`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedps._checks import whole_number
+from embedps._errors import InvalidArgument
+from embedps._rows import Rows
+from embedps._table import Table
+
+_PIECE_BYTES = 16 << 20
+
+
+def load_weight(table: Table, weight: Tensor) -> None:
+    """Put row `i` of `weight` under id `i`, with fresh optimizer state. Other ids keep their rows.
+
+    Raises `CapacityExceeded`, and changes nothing, if the rows do not all fit.
+    """
+    values = torch.as_tensor(weight).detach().float().numpy(force=True)
+    if values.shape[1:] != table.value_shape:
+        raise InvalidArgument(
+            f"load_weight into table {table.name!r}: expected rows of shape {table.value_shape}, "
+            f"got a weight of shape {values.shape}"
+        )
+    table.update(Rows(np.arange(len(values)), values))
+
+
+def read_weight(table: Table, num_embeddings: int | None = None) -> Tensor:
+    """The rows of ids 0 to `num_embeddings - 1`, with zeros for absent ones. The table is left as it is.
+
+    `num_embeddings` defaults to the table's `index_num`.
+    """
+    what = f"read_weight of table {table.name!r}"
+    count = table.spec.index_num if num_embeddings is None else num_embeddings
+    if count is None:
+        raise InvalidArgument(f"{what}: it has no index_num, so give num_embeddings, or use table.export()")
+    weight = np.empty((whole_number(count, f"{what}: num_embeddings", 0), *table.value_shape), np.float32)
+    step = _PIECE_BYTES // (8 + 4 * table.spec._width)
+    for start in range(0, count, step):
+        weight[start : start + step] = table.get(np.arange(start, min(start + step, count)), insert=False)
+    return torch.from_numpy(weight)
