@@ -107,11 +107,10 @@ class _Keeper:
             runner = spawn("runner", self._plan, str(scratch), str(os.getpid()), stderr=stderr.fileno())
         relay = threading.Thread(target=self._relay, args=(runner.stdout,))
         relay.start()
-        asked = False
+        assert runner.stdin is not None
         while runner.poll() is None:
-            if not asked and self._stopping():
-                asked = True
-                runner.terminate()
+            if self._stopping():
+                runner.stdin.close()
             if self._at_once:
                 runner.kill()
             time.sleep(0.05)
@@ -122,7 +121,7 @@ class _Keeper:
             with contextlib.suppress(OSError):
                 shutil.copytree(scratch / "session_latest" / "logs", folder / "ray", symlinks=True)
         shutil.rmtree(scratch, ignore_errors=True)
-        return 0 if asked else runner.returncode
+        return 0 if self._stopping() else runner.returncode
 
     def run(self) -> int:
         while code := self._run_once():
@@ -138,7 +137,7 @@ class _Keeper:
 
 
 def main() -> int:
-    plan = Plan.from_json(sys.stdin.read())
+    plan = Plan.from_json(sys.stdin.readline())
     keeper = _Keeper(plan)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, keeper.on_signal)

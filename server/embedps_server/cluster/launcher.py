@@ -4,7 +4,7 @@
       └─ keeper    ends with its owner; starts the runner again if Ray is lost; clears up after it
            └─ runner    starts Ray's processes and, on the head, deploys the actors
 
-Each child gets the `Plan` on stdin and answers on stdout, one JSON event a line:
+Each child gets the `Plan` as a line on stdin and answers on stdout, one JSON event a line:
 {"progress": text} any number of times, then {"ready": text} or {"error": text, "kind": name}.
 """
 
@@ -33,8 +33,7 @@ def spawn(
         start_new_session=new_session,
     )
     assert child.stdin is not None
-    with child.stdin:
-        child.stdin.write(plan.to_json())
+    print(plan.to_json(), file=child.stdin, flush=True)
     return child
 
 
@@ -43,6 +42,8 @@ class Launcher:
         self._logs = plan.node.logs
         self._asked_to_stop = False
         self._keeper = spawn("keeper", plan, stderr=subprocess.DEVNULL)
+        assert self._keeper.stdin is not None
+        self._keeper.stdin.close()
 
     def wait_ready(self, progress: Callable[[str], None], until_listening: bool = False) -> str:
         """What the node says once it is up or, with `until_listening`, once it waits for other nodes.

@@ -5,11 +5,12 @@ import json
 import logging
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
@@ -27,30 +28,29 @@ _POLL_S = 0.2
 _FAREWELL_S = 1.5
 
 
-class _Stop(BaseException):
-    """SIGTERM, raised in the main thread."""
-
-
 class _Runner:
-    def __init__(self, plan: Plan, scratch: Path) -> None:
+    def __init__(self, plan: Plan, scratch: Path, keeper: int) -> None:
         self._plan = plan
+        self._keeper = keeper
+        self._finishing = threading.Lock()
+        self._undo_deployment: Callable[[], object] = lambda: None
         self._scratch = scratch
         self._ray: RayNode | None = None
         # Ray's processes inherit stdout, and must not write among the events.
         self._events = os.dup(1)
         os.dup2(2, 1)
 
-    def tell(self, **event: object) -> None:
+    def _tell(self, **event: object) -> None:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._events, json.dumps(event).encode() + b"\n")
 
     def _progress(self, text: str, listening: bool = False) -> None:
         log.info("%s", text)
-        self.tell(progress=text, listening=listening)
+        self._tell(progress=text, listening=listening)
 
     def _ready(self, text: str) -> None:
         log.info("%s", text)
-        self.tell(ready=text)
+        self._tell(ready=text)
 
     def _start_warm_up(self) -> None:
         self._warm_up = spawn("warm_up", self._plan, new_session=False)
@@ -67,7 +67,6 @@ class _Runner:
     def _connect(self, address: str, namespace: str, temp_dir: str | None) -> None:
         import ray
 
-        on_stop = signal.getsignal(signal.SIGTERM)
         # Ray adds the working folder to every actor's import path.
         with contextlib.chdir(self._scratch):
             ray.init(
@@ -77,7 +76,6 @@ class _Runner:
                 logging_level=logging.ERROR,
                 _temp_dir=temp_dir,
             )
-        signal.signal(signal.SIGTERM, on_stop)
 
     def _check_ports(self, cluster: ClusterSettings) -> None:
         count = 1 if cluster.nodes or cluster.ray_address else 1 + cluster.shards
@@ -160,11 +158,9 @@ class _Runner:
                 "AlreadyExists", f"this Ray cluster already runs embedps on port {cluster.port}"
             )
         self._finish_warm_up()
-        try:
-            deploy(cluster, node)
-        except BaseException:
-            remove([*map(shard_name, range(cluster.shards)), COORDINATOR])
-            raise
+        self._undo_deployment = lambda: remove([*map(shard_name, range(cluster.shards)), COORDINATOR])
+        deploy(cluster, node)
+        self._undo_deployment = lambda: None
         self._announce(cluster, ray.util.get_node_ip_address())
         ray.shutdown()
         return 0
@@ -175,12 +171,11 @@ class _Runner:
                 log.warning("the head was started again: restarting this node to join it")
                 return REJOIN
             if death := ray_node.dead_process():
-                log.error("%s", death)
-                return 1
+                raise ClusterError("Unavailable", death)
             time.sleep(_POLL_S)
         return 0
 
-    def stop_servers(self) -> None:
+    def _stop_servers(self) -> None:
         """Have this node's actors stop cleanly, and wait for those that can."""
         if self._ray is None:
             return
@@ -190,6 +185,23 @@ class _Runner:
         while any(_is_working(run.pid) for run in run_marker.running_on(self._plan.node.logs, self._ray.id)):
             time.sleep(0.02)
         log.info("this node has stopped")
+
+    def finish(self, code: int, error: Exception | None = None) -> NoReturn:
+        """End this node. Of two threads that call it, the first decides how."""
+        self._finishing.acquire()
+        try:
+            if error:
+                kind = error_kind(error)
+                log.error("%s", error, exc_info=None if kind else error)
+                self._tell(error=str(error), kind=kind or "Error")
+            self._undo_deployment()
+            self._stop_servers()
+        finally:
+            kill_session(os.getpid())
+            if os.getppid() != self._keeper:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+            # Ray's exit handlers would wait for the processes just killed.
+            os._exit(code)
 
     def run(self) -> int:
         plan = self._plan
@@ -207,42 +219,23 @@ def _is_working(pid: int) -> bool:
     return False
 
 
-def _raise_stop(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise _Stop
-
-
-def _stop_when_orphaned(keeper: int) -> None:
-    while os.getppid() == keeper:
-        time.sleep(_POLL_S)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 def main() -> None:
-    plan, scratch, keeper = Plan.from_json(sys.stdin.read()), Path(sys.argv[1]), int(sys.argv[2])
+    plan, scratch, keeper = Plan.from_json(sys.stdin.readline()), Path(sys.argv[1]), int(sys.argv[2])
     logs.log_to(plan.node.logs, logs.NODE)
     prepare_environment(plan, scratch, keeper)
-    runner = _Runner(plan, scratch)
-    signal.signal(signal.SIGTERM, _raise_stop)
-    threading.Thread(target=_stop_when_orphaned, args=(keeper,), daemon=True).start()
+    runner = _Runner(plan, scratch, keeper)
+
+    def stop_with_stdin() -> None:
+        # The keeper closes it, or dies. A signal would have to wait for Ray's calls, or break them.
+        while os.read(0, 1):
+            pass
+        runner.finish(0)
+
+    threading.Thread(target=stop_with_stdin, daemon=True).start()
     try:
-        try:
-            code = runner.run()
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    except _Stop:
-        code = 0
+        runner.finish(runner.run())
     except Exception as error:
-        kind = error_kind(error)
-        log.error("%s", error, exc_info=kind is None)
-        runner.tell(error=str(error), kind=kind or "Error")
-        code = 1
-    runner.stop_servers()
-    kill_session(os.getpid())
-    if os.getppid() != keeper:
-        shutil.rmtree(scratch, ignore_errors=True)
-    # Ray's exit handlers would wait for the processes just killed.
-    os._exit(code)
+        runner.finish(1, error)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def load_kernels() -> None:
 
 
 def main() -> None:
-    plan = Plan.from_json(sys.stdin.read())
+    plan = Plan.from_json(sys.stdin.readline())
     _announce_compiling()
     if plan.cluster:
         from ..service.catalog import check_folder
