@@ -28,6 +28,7 @@ Item = TypeVar("Item")
 _MOST_THREADS = 256
 _MOST_ASYNC_CALLS = 16
 _RELOCATE_SECONDS = 1.0
+_CLOSED = "this embedps client is closed"
 # The process in which gRPC was started. Its threads and sockets do not survive a fork.
 _grpc_process: int | None = None
 
@@ -84,7 +85,7 @@ class Connection:
                 )
             _grpc_process = os.getpid()
         if self._closed:
-            raise Error("this embedps client is closed")
+            raise Error(_CLOSED)
         if not self._links:
             with self._lock:
                 self._links = self._links or self._open()
@@ -189,14 +190,19 @@ class Connection:
             except Error as error:
                 # Its traceback would tie the call's buffers up in a reference cycle.
                 return error.with_traceback(None)
+            except ValueError:
+                # What gRPC raises on a channel that another thread has closed.
+                if self._closed:
+                    raise Error(_CLOSED) from None
+                raise
 
-        futures = [self._shard_threads.submit(guarded, item) for item in items[:-1]]
+        futures = [_start(self._shard_threads, guarded, item) for item in items[:-1]]
         last = [guarded(item) for item in items[-1:]]
         return [*(future.result() for future in futures), *last]
 
     def in_background(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         _ = self.links
-        return self._async_threads.submit(work, *arguments)
+        return _start(self._async_threads, work, *arguments)
 
     def close(self) -> None:
         """Waits for async calls, which their caller may be counting on."""
@@ -209,6 +215,20 @@ class Connection:
             if self._channel is not None:
                 self._channel.close()
         self._closed = True
+
+
+def _start(threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Executors take no work once the main thread has ended, so the caller then does it itself."""
+    once = [work]
+    try:
+        return threads.submit(lambda: once.pop()(*arguments))
+    except RuntimeError:
+        future: Future[T] = Future()
+    try:
+        future.set_result(once.pop()(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future
 
 
 def _is_loopback(address: str) -> bool:

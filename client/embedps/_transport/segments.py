@@ -78,7 +78,7 @@ class SegmentPool:
             no_room = failure.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
             self._not_before = now + (_PAUSE_AFTER_REFUSAL if no_room else 0)
             return None
-        except OSError:
+        except (OSError, ValueError):  # The latter if the channel has been closed.
             self._not_before = now + _PAUSE_AFTER_REFUSAL if self._same_host else math.inf
             return None
         self._same_host = True
