@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +27,14 @@ class Blocks:
         expected = counts.sum(axis=0) * widths if by_table else counts @ widths
         if sizes != expected.tolist():
             raise ValueError(f"expected blocks of {expected.tolist()} values, got {sizes}")
-        self._arrays = arrays
+        self._arrays, self._layout = arrays, (counts, widths, by_table)
         self.addresses = np.empty(counts.sum(), np.int64)
         bases = np.array([array.ctypes.data for array in arrays], np.int64)
         row_kernels.lay_out(bases, by_table, counts, widths, self.addresses)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy's rows lie elsewhere, so it works its addresses out again."""
+        return type(self), (self._arrays, *self._layout)
 
 
 @dataclass(slots=True)
