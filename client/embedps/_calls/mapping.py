@@ -41,7 +41,7 @@ def put(connection: Connection, incarnation: int, ids: Ints, given: Any, never_e
     spec, what = tables.specs[0], f"put in {tables.label}"
     check_call_size(ids.size * (8 + 4 * spec._width), what)
     shape = ids.shape + spec.value_shape
-    values = np.broadcast_to(given, shape) if isinstance(given, float | int) else given
+    values = np.broadcast_to(given, shape) if isinstance(given, float | int | np.number) else given
     rows = as_rows(values, shape, f"{what}: values")
     check_finite(rows, f"{what}: values")
     routes = route(tables, ids.reshape(-1))
