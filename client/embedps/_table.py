@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from embedps import schema
-from embedps._batch.inputs import as_rows, read_ids
+from embedps._batch.inputs import as_keys, as_rows, read_ids
 from embedps._batch.table_set import Origin
 from embedps._calls import export, mapping
 from embedps._calls.lookup import Wanted, fetch
@@ -20,7 +20,6 @@ from embedps._calls.update import update
 from embedps._checks import checked_name, flag, real_number
 from embedps._errors import InvalidArgument
 from embedps._gradient import SparseGradient
-from embedps._ids import as_ids
 from embedps._jit import Floats, Ints, Mask
 from embedps._lookup import Lookup
 from embedps._rows import Rows
@@ -163,17 +162,20 @@ class Table:
         """The embeddings of a lookup; `insert=False` is `train=False`."""
         return self.lookup(ids, train=insert).embeddings
 
+    def _ids(self, ids: Any) -> Ints:
+        return as_keys(ids, f"table {self.name!r}: ids")
+
     def put(self, ids: Any, values: Any) -> Ints:
         """Write rows, or one number to them all, and reset their optimizer state. Returns evicted ids."""
-        return mapping.put(self._connection, self._key, as_ids(ids), values)
+        return mapping.put(self._connection, self._key, self._ids(ids), values)
 
     def erase(self, ids: Any) -> int:
         """Remove rows, and return how many there were."""
-        return mapping.erase(self._connection, self._key, as_ids(ids))
+        return mapping.erase(self._connection, self._key, self._ids(ids))
 
     def contains(self, ids: Any) -> Mask:
         """Whether each id has a row, in the shape of `ids`."""
-        return mapping.contains(self._connection, self._key, as_ids(ids))
+        return mapping.contains(self._connection, self._key, self._ids(ids))
 
     def clear(self) -> None:
         """Remove every row. Cursors expire."""

@@ -54,15 +54,13 @@ def read_ids(
     given: Any, path: str, pooling: str | None = None, padding_id: int | None = None, salt: str | None = None
 ) -> IdInput:
     check_pooling(pooling, path)
-    if isinstance(given, np.ndarray):
-        check_call_size(8 * given.size, path)
     if not isinstance(given, schema.Field):
         return _read_array(given, path, pooling, padding_id, salt)
     check_record(given, path)
     leaf, lengths, scores, reinit = given, None, None, []
     while isinstance(leaf, schema.List):
         if isinstance(leaf, schema.ListWithEvicted):
-            reinit.append(_as_keys(leaf.evicted_values.get(), f"{path}:_evicted_values", salt).reshape(-1))
+            reinit.append(as_keys(leaf.evicted_values.get(), f"{path}:_evicted_values", salt).reshape(-1))
         lengths, leaf, path = leaf.lengths.get(), leaf.items, f"{path}:values"
     if lengths is not None and isinstance(leaf, schema.Struct) and leaf.field_names() == ["keys", "values"]:
         scores = as_rows(leaf["values"].get(), (len(leaf["values"].get()),), f"{path}:values").copy()
@@ -85,7 +83,10 @@ def read_ids(
     return read
 
 
-def _as_keys(given: Any, path: str, salt: str | None) -> Ints:
+def as_keys(given: Any, path: str, salt: str | None = None) -> Ints:
+    """One call's ids. Too many are refused before they are spelled out."""
+    if isinstance(given, np.ndarray | range):
+        check_call_size(8 * (len(given) if isinstance(given, range) else given.size), path)
     if salt is None:
         return as_ids(given, path)
     try:
@@ -97,7 +98,7 @@ def _as_keys(given: Any, path: str, salt: str | None) -> Ints:
 def _read_array(
     given: Any, path: str, pooling: str | None, padding_id: int | None, salt: str | None
 ) -> IdInput:
-    ids = _as_keys(given, path, salt)
+    ids = as_keys(given, path, salt)
     read = IdInput(ids.reshape(-1), ids.shape, array_shape=ids.shape)
     if padding_id is not None:
         read.padding = (read.ids if salt is None else as_ids(given, path).reshape(-1)) == padding_id
