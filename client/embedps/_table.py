@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from embedps._calls.push import PushResult, check_origin, push_backward, push_sp
 from embedps._calls.stats import TableStats, table_stats
 from embedps._calls.update import update
 from embedps._checks import checked_name, flag, real_number
-from embedps._errors import InvalidArgument
+from embedps._errors import InvalidArgument, NotFound
 from embedps._gradient import SparseGradient
 from embedps._jit import Floats, Ints, Mask
 from embedps._lookup import Lookup
@@ -253,7 +254,10 @@ class Table:
         if optimizer is not None:
             changes["optimizer"] = rule_fields(optimizer)
         request = coordinator_pb2.AlterTableRequest(incarnation=self._key, **changes)
-        self._connection.change("AlterTable", request, lambda done: self._connection.learn(done.tables[0]))
+        with _naming(self._connection, [self._key]):
+            self._connection.change(
+                "AlterTable", request, lambda done: self._connection.learn(done.tables[0])
+            )
 
     def clone(self, name: str, init: str | Initializer = "same") -> "Table":
         """A table with the same spec: with a copy of the rows, or empty with `init` as its initializer."""
@@ -268,10 +272,19 @@ def clone_tables(
         sources={checked_name(name, "table"): key for name, key in sources.items()},
         initializer=fresh,
     )
-    return connection.change(
-        "CloneTables",
-        request,
-        lambda done: wrap(
-            {info.spec.name: Table(connection, connection.learn(info)) for info in done.tables}
-        ),
-    )
+
+    def finish(done: coordinator_pb2.Operation) -> Any:
+        return wrap({info.spec.name: Table(connection, connection.learn(info)) for info in done.tables})
+
+    with _naming(connection, sources.values()):
+        return connection.change("CloneTables", request, finish)
+
+
+@contextmanager
+def _naming(connection: Connection, incarnations: Iterable[int]) -> Iterator[None]:
+    """The coordinator knows a dropped table only by its number."""
+    try:
+        yield
+    except NotFound as error:
+        names = " or ".join(repr(connection.tables[key].spec.name) for key in incarnations)
+        raise NotFound(f"table {names}: {error}") from None

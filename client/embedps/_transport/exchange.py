@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -34,6 +35,10 @@ def exchange(
         ]
         if not failed:
             break
+        for link in [link for link, error in failed if isinstance(error, NotFound)][:1]:
+            # The shard knows a dropped table only by its number; this raises with its name.
+            with suppress(Unavailable):
+                refresh_specs(connection, link, parts[0].request.call.tables, deadline)
         outdated = [link for link, error in failed if isinstance(error, SpecChanged)]
         resume = partial(_resume, connection, what, parts, finish)
         raise_failures(what, [each for each in failed if each[0] not in outdated], resume)
