@@ -1,0 +1,22 @@
+import pytest
+
+import embedps
+from tests.support.servers import Servers
+
+
+@pytest.fixture
+def servers():
+    with Servers(shards=2) as running:
+        yield running
+
+
+@pytest.fixture
+def client(servers):
+    with embedps.connect(servers.address, timeout=20) as connected:
+        yield connected
+
+
+@pytest.fixture
+def impatient(servers):
+    with embedps.connect(servers.address, timeout=1) as connected:
+        yield connected
