@@ -171,7 +171,17 @@ class Connection:
                     break
             else:
                 return finish(operation)
-        raise Unavailable(problem, resume=lambda: self.change(method, request, finish))
+        silent = self._silent_shards()
+        problem += "".join(
+            f"; {cause}" for index, cause in silent.items() if f"shard {index} " not in problem
+        )
+        raise Unavailable(problem, tuple(silent), lambda: self.change(method, request, finish))
+
+    def _silent_shards(self) -> dict[int, Error]:
+        """The coordinator may not have said yet whom it is waiting for."""
+        deadline = time.monotonic() + min(self.settings.timeout / 4, 1.0)
+        answers = self.at_once(lambda link: until(deadline, link.where, link.status), self._links)
+        return {index: answer for index, answer in enumerate(answers) if isinstance(answer, Error)}
 
     def learn(self, info: table_pb2.TableInfo) -> Known:
         known = self.tables.get(info.incarnation)
