@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROTO_OUT ?= client
 
-.PHONY: demo test lint protos check-protos chaos bench
+.PHONY: demo test lint protos check-protos check-install chaos bench
 
 demo: $(VENV)/.installed
 	$(BIN)/psctl demo
@@ -26,6 +26,15 @@ check-protos: $(VENV)/.installed-dev
 		diff -r -x __pycache__ -x __init__.py "$$fresh/embedps/v1" client/embedps/v1 || \
 		{ echo "The generated code is stale: run make protos."; exit 1; }
 
+check-install: | $(BIN)/python
+	.ci/check-install $(abspath $(BIN))/python
+
+chaos: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.durability.chaos --kills 200
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -36,3 +45,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,torch]"
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-bench: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e ".[bench]"
+	touch $@
