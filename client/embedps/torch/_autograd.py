@@ -96,7 +96,7 @@ class _Embeddings(torch.autograd.Function):
         fetched = ctx.tape.fetched
         if fetched is None:
             raise RuntimeError(
-                "Trying to backward through an embedps lookup a second time; pass retain_graph=True the first time"
+                "Trying to backward through a lookup a second time; pass retain_graph=True the first time"
             )
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.tape.fetched = None

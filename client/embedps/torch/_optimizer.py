@@ -93,7 +93,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         try:
             self._step(getattr(self, "grad_scale", None), bool(getattr(self, "found_inf", False)))
         except BaseException:
-            # `GradScaler` removes these only after a step that returns, and would multiply the scale in again.
+            # `GradScaler` removes these only after a step that returns, and would scale twice.
             for name in ("grad_scale", "found_inf"):
                 self.__dict__.pop(name, None)
             raise

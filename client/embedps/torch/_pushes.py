@@ -14,7 +14,7 @@ from embedps._wire.precision import all_finite
 from embedps.torch._ranks import Ranks, Shares
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
-_OUTCOMES = (*Error)
+_OUTCOMES = (*Error.__subclasses__(), Error)
 
 
 def check_finite(tables: Sequence[Table], shares: Shares, ranks: Ranks | None) -> None:
@@ -32,7 +32,7 @@ def check_finite(tables: Sequence[Table], shares: Shares, ranks: Ranks | None) -
 def _sendable(table: Table, values: np.ndarray) -> bool:
     if table._connection.settings.wire_dtype == "float16":
         return bool(np.abs(values).max(initial=0) <= _FLOAT16_MAX)
-    return bool(all_finite(values.reshape(-1)))
+    return all_finite(values)
 
 
 class Pushes:

@@ -73,8 +73,8 @@ class Ranks:
         fingerprints, *sizes = self._swap(headers, [3] * self.size).reshape(-1, 3).T
         if (fingerprints != fingerprint).any():
             raise InvalidArgument(
-                f"SparseOptimizer: expected every rank to have the same tables in the same cluster; rank "
-                f"{self.rank} has {[origin.name for origin in origins]}. For ranks that differ, pass sync=False"
+                "SparseOptimizer: expected every rank to have the same tables in one cluster; rank "
+                f"{self.rank} has {[origin.name for origin in origins]}. If they differ, pass sync=False"
             )
         columns = [
             np.split(self._swap([each[i] for each in packed], size.tolist()), np.cumsum(size)[:-1])
