@@ -56,7 +56,7 @@ def recovery(bench: Bench) -> Iterator[Figure]:
     def kill(name: str) -> Iterator[Figure]:
         ids = batch(0)[:100]
         expected = table.get(ids, insert=False)
-        pid = site.client.status().shards[0].pid
+        (pid,) = site.shard_pids()
         start = time.perf_counter()
         os.kill(pid, signal.SIGKILL)
         found = table.get(ids, insert=False)

@@ -86,7 +86,7 @@ def export_memory(bench: Bench) -> Iterator[Figure]:
     for reader in readers.values():
         reader.wait_until_built()
     machine.wait_until_idle()
-    shards = [shard.pid for shard in site.client.status().shards]
+    shards = site.shard_pids()
     before = {pid: machine.resident_bytes(pid) for pid in shards + [each.pid for each in readers.values()]}
     for transport, reader in readers.items():
         for pid in before:

@@ -13,7 +13,7 @@ def row_overhead(bench: Bench) -> Iterator[Figure]:
     """Resident bytes per row beyond values and Adagrad's state, in a full table of 5 million rows."""
     site = bench.new_cluster()
     workload = replace(bench.workload, capacity=bench.scaled(5e6))
-    pids = [shard.pid for shard in site.client.status().shards]
+    pids = site.shard_pids()
     empty = sum(map(machine.resident_bytes, pids))
     table = site.table(workload)
     for lap, name in enumerate(["just filled", "after as many evictions as rows"]):

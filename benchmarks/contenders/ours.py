@@ -15,6 +15,9 @@ class Embedps(Trainer):
     ) -> None:
         self._client = embedps.connect(**connection)
         self._table = self._client.table(table)
+        in_use = {shard.transport for shard in self._client.status().shards}
+        if connection["transport"] == "auto" and in_use != {"shared memory"}:
+            raise RuntimeError("the client fell back to gRPC where shared memory was to be measured")
         self._pooling = pooling
         gradients = workload.gradients()
         self._gradients = gradients[:, 0].copy() if pooling else gradients
@@ -27,7 +30,7 @@ class Embedps(Trainer):
     def movement(self, ids: Ids) -> Floats:
         """Peers start from zeros. Ours start from the default initializer, which a twin table repeats."""
         spec = self._table.spec
-        twin = self._client.create_table(f"{self._table.name}-twin", spec.dim, spec.capacity, seed=spec.seed)
+        twin = self._client.create_table(f"{spec.name}-twin", spec.value_shape, spec.capacity, seed=spec.seed)
         return self._table.get(ids, insert=False) - twin.get(ids)
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """embedps trainers whose step is not quite the reference step."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -87,8 +86,7 @@ class ExportReader:
 
     def stream(self) -> int:
         """Reads a full export and keeps none of it. Returns the bytes of its ids and values."""
-        chunks: Iterator[Any] = iter(self._table.export_chunks())
-        return sum(chunk.ids.nbytes + chunk.values.nbytes for chunk in chunks)
+        return sum(chunk.ids.nbytes + chunk.values.nbytes for chunk in self._table.export_chunks())
 
     def close(self) -> None:
         self._client.close()

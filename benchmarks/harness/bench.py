@@ -104,6 +104,13 @@ class Site:
         """The arguments of `embedps.connect`, for a worker."""
         return {"address": self._address, **_CONNECT_OPTIONS[transport]}
 
+    def shard_pids(self) -> list[int]:
+        shards = self.client.status().shards
+        pids = [shard.pid for shard in shards if shard.pid is not None]
+        if len(pids) < len(shards):
+            raise RuntimeError(f"a shard does not answer: {shards}")
+        return pids
+
     def table(self, workload: Workload, rows: int = 0) -> embedps.Table:
         """A new Adagrad table that holds `numbered_ids(0, rows)`."""
         self._tables.append(f"bench{len(self._tables)}")

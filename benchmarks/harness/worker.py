@@ -15,8 +15,13 @@ from typing import Any, Self
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# What a shard asks of malloc: keep freed pages, because fresh ones cost a fault each.
-MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# As in a shard, malloc keeps freed pages, because fresh ones cost a fault each. The thresholds are
+# higher than a shard's, so that no peer's largest buffer falls outside them.
+MALLOC_SETTINGS = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 class NotInstalled(Exception):
