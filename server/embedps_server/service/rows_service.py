@@ -44,6 +44,25 @@ class _ReplyBuffer:
         return layout.place(sizes, buffer, self._reply.columns)
 
 
+class _Quota:
+    """Back-pressure on chunked calls: one that does not fit is refused, and its client tries again."""
+
+    def __init__(self, total: int) -> None:
+        self._left, self._lock = total, threading.Lock()
+
+    @contextmanager
+    def share(self, amount: int) -> Iterator[None]:
+        with self._lock:
+            if amount > self._left:
+                raise Unavailable("the shard is busy with other large calls")
+            self._left -= amount
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._left += amount
+
+
 def _unary(kind: type[RowCall]) -> Callable[..., bytes]:
     @takes_bytes
     def method(self: "RowsService", raw: bytes, _context: Any) -> bytes:
@@ -55,8 +74,8 @@ def _unary(kind: type[RowCall]) -> Callable[..., bytes]:
 class RowsService:
     def __init__(self, config: ShardConfig, shard: Shard, segments: Segments, metrics: CallMetrics) -> None:
         self._config, self._shard, self._segments, self._metrics = config, shard, segments, metrics
-        self._chunked: list[int] = []
-        self._chunked_lock = threading.Lock()
+        # The requests being assembled take about as much as the largest allowed.
+        self._chunked_threads, self._chunked_bytes = _Quota(MAX_CHUNKED_CALLS), _Quota(MAX_CALL_BYTES)
 
     Lookup = _unary(calls.Lookup)
     Push = _unary(calls.Push)
@@ -84,26 +103,16 @@ class RowsService:
         return pack(reply, buffer.inline)
 
     def Chunked(self, raws: Iterator[bytes], _context: Any) -> Iterator[bytes]:
-        first, data = unpack(shard_pb2.Chunk, next(raws, b""))
-        if first.method not in _BY_METHOD:
-            raise InvalidArgument(f"method: expected one of {list(_BY_METHOD)}, got {first.method[:40]!r}")
-        with self._admitted(first.size):
-            pieces = self._serve(_BY_METHOD[first.method], assemble(first.size, data, raws), MAX_CALL_BYTES)
-            yield from cut(pieces)
-
-    @contextmanager
-    def _admitted(self, size: int) -> Iterator[None]:
-        """Back-pressure: the requests being assembled take about as much as the largest allowed."""
-        size = min(size, MAX_CALL_BYTES)
-        with self._chunked_lock:
-            if len(self._chunked) >= MAX_CHUNKED_CALLS or sum(self._chunked) + size > MAX_CALL_BYTES:
-                raise Unavailable("the shard is busy with other large calls")
-            self._chunked.append(size)
-        try:
-            yield
-        finally:
-            with self._chunked_lock:
-                self._chunked.remove(size)
+        # The thread is counted before the first chunk, which may never come.
+        with self._chunked_threads.share(1):
+            first, data = unpack(shard_pb2.Chunk, next(raws, b""))
+            if first.method not in _BY_METHOD:
+                raise InvalidArgument(
+                    f"method: expected one of {list(_BY_METHOD)}, got {first.method[:40]!r}"
+                )
+            with self._chunked_bytes.share(min(first.size, MAX_CALL_BYTES)):
+                kind = _BY_METHOD[first.method]
+                yield from cut(self._serve(kind, assemble(first.size, data, raws), MAX_CALL_BYTES))
 
     def Register(self, request: shard_pb2.RegisterRequest, _context: Any) -> shard_pb2.RegisterReply:
         return self._shard.register(request.cluster)
