@@ -32,6 +32,13 @@ class ShardStub:
     each of Call.tables and cuts `ids:values` (int64) into lists; other lists work alike. The ids of
     one list must be distinct and belong to this shard. A column of rows holds one row per id, in
     order: its shape is (ids, *value_shape), or flat if the tables' row shapes differ.
+    A list `x` is the two columns `x:lengths` and `x:values`; every column is sent, even if empty.
+
+    An id belongs to shard min(index / size, shards - 1), where size = range / shards, both rounded
+    down; if size is 0, to the last shard. With TableSpec.index_num, the range is index_num and the
+    index is the id. Otherwise the range is 2^32, and with the id's bits as an unsigned 64-bit x:
+    x ^= x >> 30; x *= 0xBF58476D1CE4E5B9; x ^= x >> 27; x *= 0x94D049BB133111EB; x ^= x >> 31;
+    index = x >> 32
     """
 
     def __init__(self, channel):
@@ -104,6 +111,13 @@ class ShardServicer:
     each of Call.tables and cuts `ids:values` (int64) into lists; other lists work alike. The ids of
     one list must be distinct and belong to this shard. A column of rows holds one row per id, in
     order: its shape is (ids, *value_shape), or flat if the tables' row shapes differ.
+    A list `x` is the two columns `x:lengths` and `x:values`; every column is sent, even if empty.
+
+    An id belongs to shard min(index / size, shards - 1), where size = range / shards, both rounded
+    down; if size is 0, to the last shard. With TableSpec.index_num, the range is index_num and the
+    index is the id. Otherwise the range is 2^32, and with the id's bits as an unsigned 64-bit x:
+    x ^= x >> 30; x *= 0xBF58476D1CE4E5B9; x ^= x >> 27; x *= 0x94D049BB133111EB; x ^= x >> 31;
+    index = x >> 32
     """
 
     def Register(self, request, context):
@@ -260,6 +274,13 @@ class Shard:
     each of Call.tables and cuts `ids:values` (int64) into lists; other lists work alike. The ids of
     one list must be distinct and belong to this shard. A column of rows holds one row per id, in
     order: its shape is (ids, *value_shape), or flat if the tables' row shapes differ.
+    A list `x` is the two columns `x:lengths` and `x:values`; every column is sent, even if empty.
+
+    An id belongs to shard min(index / size, shards - 1), where size = range / shards, both rounded
+    down; if size is 0, to the last shard. With TableSpec.index_num, the range is index_num and the
+    index is the id. Otherwise the range is 2^32, and with the id's bits as an unsigned 64-bit x:
+    x ^= x >> 30; x *= 0xBF58476D1CE4E5B9; x ^= x >> 27; x *= 0x94D049BB133111EB; x ^= x >> 31;
+    index = x >> 32
     """
 
     @staticmethod
