@@ -32,6 +32,7 @@ class Store:
         found = self._find(ids)
         self.table.make_room(len(ids), found.absent)
         evicted = self.table.train(found)
+        self.table.remember(found)
         return self._rows(found.slots), evicted.tolist(), self.table.clock
 
     def put(self, ids, rows):
@@ -42,6 +43,7 @@ class Store:
     def push(self, *parts, lr=None):
         """Each part is (ids, gradients, fence)."""
         parts = [Gradients(np.array(ids, np.int64), self._shaped(rows), fence) for ids, rows, fence in parts]
+        parts = [part._replace(slots=self.table.recall(part.ids, part.fence)) for part in parts]
         return self.table.push(parts, self.table.spec.optimizer.lr if lr is None else lr)
 
     def _shaped(self, rows):
