@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import embedps
+from embedps_server.durability import journal
 from embedps_server.store.calls import Clear, Erase, Lookup, Push, Put
 from tests.support.direct_cluster import DIM, DirectCluster, small_spec
 from tests.support.stored_files import flip_byte, read_checkpoint
@@ -90,6 +91,8 @@ class Undisturbed(NamedTuple):
 @pytest.fixture(autouse=True)
 def _quick_disk(monkeypatch):
     skip_waiting_for_disk(monkeypatch)
+    # Later snapshots overwrite earlier ones' files, as a large shard's do.
+    monkeypatch.setattr(journal, "_LEAST_SPARE_BYTES", 0)
 
 
 @pytest.fixture

@@ -195,6 +195,7 @@ def test_without_durability_a_restart_is_data_loss_until_a_restore_or_a_drop():
 
 def test_disk_use_stays_within_a_multiple_of_the_state(monkeypatch):
     monkeypatch.setattr(journal, "MIN_JOURNAL_BYTES", 1 << 20)
+    monkeypatch.setattr(journal, "_LEAST_SPARE_BYTES", 1 << 20)
     with Servers(shards=1) as servers, embedps.connect(servers.address) as client:
         table, random = client.create_table("t", DIM, 20_000), np.random.default_rng(0)
         folder, shard, most = servers.data_dir / "shard-0", servers.shards[0]._shard, 0
@@ -211,7 +212,7 @@ def test_disk_use_stays_within_a_multiple_of_the_state(monkeypatch):
             table.push_gradient(table.lookup(random.integers(1 << 40, size=4000)), np.ones((4000, DIM)))
             shard.journal.wait()
         assert client.status().shards[0].snapshots >= 3
-        assert most <= (journal.JOURNAL_RATIO * 1.25 + 2) * table.stats().bytes
+        assert most <= 4 * table.stats().bytes
 
         client.drop_table("t")
         wait_until(lambda: shard.journal.wait() or folder_bytes(folder) < 10_000)
