@@ -27,7 +27,7 @@ def _scratch_table(client: "embedps.Client", dim: int, capacity: int) -> Iterato
     """Dropped after an error, Ctrl-C, SIGTERM or a closed terminal too."""
     import embedps
 
-    name = f"psctl-bench-{secrets.token_hex(4)}"
+    name = f"bench-{secrets.token_hex(4)}"
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))

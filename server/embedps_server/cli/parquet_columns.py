@@ -112,13 +112,20 @@ def _guess_ids(kinds: dict[str, pa.DataType], has_stored_index: bool, where: str
     others = [name for name in scalars if name not in integers]
     if not scalars and has_stored_index:
         return _UNNAMED_INDEX
-    if len(integers) == 1 and (not others or list(filter(_ID_LIKE.search, scalars)) == integers):
+    id_like = list(filter(_ID_LIKE.search, scalars))
+    if len(integers) == 1 and (not others or id_like == integers):
         return integers[0]
+    if not integers and len(id_like) == 1:
+        return id_like[0]  # To be refused for its type, which is the cause.
     if len(integers) > 1:
         cause = f"{_listed(integers)} all hold integers"
     elif integers:
         cause = f"only {integers[0]!r} holds integers, but the ids might be in {_listed(others)}"
     else:
         cause = "no column holds integers" + (" (embedps.hash_ids turns text into ids)" if others else "")
-    index = f" (pandas's index is {_UNNAMED_INDEX})" if _UNNAMED_INDEX in kinds else ""
+    index = (
+        f" (pandas's index is {_UNNAMED_INDEX})"
+        if _UNNAMED_INDEX in kinds and (has_stored_index or not integers)
+        else ""
+    )
     raise invalid(f"{where}: cannot tell which column has the ids: {cause}; name it with --id-column{index}")

@@ -22,7 +22,13 @@ def connect(target: Target, **options: Any) -> "embedps.Client":
             f"nothing listens at {target.address}; start a cluster with psctl up, "
             "or name another with --address or EMBEDPS_ADDRESS",
         )
-    return target.connect(**options)
+    import embedps
+
+    try:
+        return target.connect(**options)
+    except embedps.Unavailable as error:
+        hint = "" if target.ca_file else ". If the cluster uses TLS, pass --ca-file"
+        raise embedps.Unavailable(f"{error}{hint}") from None
 
 
 def problems(cluster: "embedps.ClusterStatus") -> list[str]:

@@ -111,7 +111,8 @@ def _screen(address: str, history: Sequence[Frame]) -> "RenderableType":
     )
     title = Text(f"embedps at {printer.plain(address)}, {frame['time'][11:19]} UTC", "bold")
     faults = [Text(printer.plain(problem), "red") for problem in frame["problems"]]
-    return Group(title, *faults, "", *trends, "", shards, "", tables)
+    # The last line is empty, so that the terminal's echo of Ctrl-C cannot wrap and shift the screen.
+    return Group(title, *faults, "", *trends, "", shards, "", tables, "")
 
 
 @with_target
@@ -142,7 +143,7 @@ def top(
                 elif live:
                     live.update(_screen(target.address, list(history)), refresh=True)
                 else:
-                    console.print(_screen(target.address, list(history)), "")
+                    console.print(_screen(target.address, list(history)))
         except KeyboardInterrupt:
             return
     if not history[-1]["healthy"]:
