@@ -124,6 +124,10 @@ class TableModule(nn.Module):
             self._stand_in(self._recorded.records, self.anchor)
         return self
 
+    def _replicate_for_data_parallel(self) -> Self:
+        # Replicas would record gradients that no optimizer finds.
+        raise InvalidArgument(f"{self!r}: nn.DataParallel is not supported; use DistributedDataParallel")
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy shares the tables and has recorded nothing."""
         parameters = {**self._parameters, "anchor": self._settle()}

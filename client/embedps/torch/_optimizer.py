@@ -164,7 +164,8 @@ class SparseOptimizer(torch.optim.Optimizer):
             group["params"] = [] if leaf.tensor is None else [leaf.tensor]
         ranks = self._ranks()
         devices = {module.anchor.device for module in self._modules} - {torch.device("cpu")}
-        if ranks or devices:
+        # A scaler insists on something to check, also for a step that only finishes a push.
+        if ranks or devices or self._pushes.unfinished:
             probe = probe_leaf(devices, lambda found: any(ranks.gather(found)) if ranks else found)
             self._groups[0]["params"].append(probe)
 
