@@ -77,7 +77,8 @@ def test_the_token_is_in_no_argument_and_no_file_and_the_folder_is_private(up):
     for secret in (TOKEN, ray["RAY_AUTH_TOKEN"]):
         assert not [process for process in processes if secret in " ".join(process.cmdline())]
         assert not [file for file in files if file.is_file() and secret.encode() in file.read_bytes()]
-    assert stat.S_IMODE(up.data.stat().st_mode) == 0o700
+    for folder in (up.data, ray["EMBEDPS_NODE_SCRATCH"]):
+        assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
 
 
 def test_down_with_a_wrong_token_stops_nothing(up):
@@ -129,6 +130,7 @@ def test_the_node_starts_again_when_ray_itself_dies(up):
     next(process for process in old if process.name() == "gcs_server").kill()
     wait_for(lambda: up.output.read_text().count("serving at") == 2, "the node to start again")
     assert "gcs_server ended" in up.output.read_text()
+    assert (up.data / "logs" / "ray" / "gcs_server.out").exists()
     assert_rows_are_kept(up.table)
     assert len(living(old)) == 1, "only the keeper stays"
 

@@ -20,6 +20,7 @@ import psutil
 from . import logs
 from .errors import ClusterError
 from .launcher import spawn
+from .ray_node import ray_folder
 from .settings import Plan
 
 log = logging.getLogger("embedps")
@@ -116,10 +117,11 @@ class _Keeper:
             time.sleep(0.05)
         kill_session(runner.pid)
         relay.join()
-        if runner.returncode not in (0, REJOIN) and (scratch / "session_latest").exists():
+        ray_logs = ray_folder(scratch) / "session_latest" / "logs"
+        if runner.returncode not in (0, REJOIN) and ray_logs.exists():
             shutil.rmtree(folder / "ray", ignore_errors=True)
             with contextlib.suppress(OSError):
-                shutil.copytree(scratch / "session_latest" / "logs", folder / "ray", symlinks=True)
+                shutil.copytree(ray_logs, folder / "ray", symlinks=True)
         shutil.rmtree(scratch, ignore_errors=True)
         return 0 if self._stopping() else runner.returncode
 

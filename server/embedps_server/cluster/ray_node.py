@@ -68,6 +68,11 @@ def prepare_environment(plan: Plan, scratch: Path, keeper: int) -> None:
     os.environ.update(_QUIET)
 
 
+def ray_folder(scratch: Path) -> Path:
+    # Ray opens its folder to every user, so it gets one inside our private one.
+    return scratch / "ray"
+
+
 def pin_of(node: NodeSettings) -> str:
     """The Ray resource that only this node has, and has again when it restarts."""
     return "embedps-" + hashlib.sha256(os.fsencode(f"{node.advertise} {node.data_dir}")).hexdigest()[:16]
@@ -98,7 +103,7 @@ class RayNode:
             resources={pin_of(node): 1, "TPU": 0},
             memory=1 << 30,
             object_store_memory=_OBJECT_STORE_BYTES,
-            temp_dir=str(scratch),
+            temp_dir=str(ray_folder(scratch)),
             include_dashboard=False,
             include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,

@@ -18,7 +18,7 @@ from . import addresses, logs, run_marker
 from .errors import ClusterError, error_kind, invalid
 from .keeper import REJOIN, kill_session
 from .launcher import spawn
-from .ray_node import RayNode, prepare_environment
+from .ray_node import RayNode, prepare_environment, ray_folder
 from .settings import COORDINATOR, ClusterSettings, Plan, shard_name
 
 log = logging.getLogger("embedps")
@@ -93,7 +93,7 @@ class _Runner:
         ip = addresses.resolve(node.advertise) if cluster.nodes else addresses.LOOPBACK
         addresses.check_free(ip, [cluster.ray_port])
         self._ray = RayNode(node, self._scratch, ip, port=cluster.ray_port)
-        self._connect(self._ray.address, "embedps", str(self._scratch))
+        self._connect(self._ray.address, "embedps", str(ray_folder(self._scratch)))
         from .deployment import deploy
 
         self._finish_warm_up()
