@@ -23,7 +23,7 @@ def gradcheck(
     """Raise `AssertionError` unless pushed gradients agree with finite differences, and accumulate.
 
     Rows, and scores if there are any, are moved along a direction close to the gradient of a cost.
-    It all happens in a scratch table shaped like `table`, which is left untouched.
+    It all happens on values of its own, in a scratch table shaped like `table`, which is left untouched.
     """
     tolerance = _real_number(tolerance, "tolerance", 0)
     keys, spec = _np.unique(_read_ids(ids, "ids", pooling).ids), table.spec
@@ -57,7 +57,11 @@ class _Check:
         )
         self._random = _np.random.default_rng(0)
         self._rows = self._random.normal(size=(len(keys), *table.value_shape)).astype(_np.float32)
-        self._scores = _read_ids(ids, "ids", pooling).scores
+        self._scores = scores = _read_ids(ids, "ids", pooling).scores
+        if scores is not None:
+            # Ours keep only the signs: large scores would swallow the step, and equal ones tie in a max.
+            sizes = self._random.permutation(_np.linspace(0.5, 1.5, len(scores), dtype=_np.float32))
+            self._scores = _np.copysign(sizes, scores)
         self._target = self._random.normal(size=self._lookup(self._rows, self._scores).embeddings.shape)
 
     def _lookup(self, rows: _Any, scores: _Any) -> _embedps.Lookup:

@@ -142,6 +142,12 @@ def test_gradcheck_passes_and_leaves_no_trace(client, table, kind):
 
 
 @pytest.mark.parametrize("client", ["auto"], indirect=True)
+def test_gradcheck_is_not_misled_by_large_or_tied_scores(table):
+    gradcheck(table, schema.id_score_list([1, 2, 3], [1e5, 1e6, 0], [3]), pooling="sum")
+    gradcheck(table, schema.id_score_list([1, 1, 2], [1, 1, 1], [3]), pooling="max")
+
+
+@pytest.mark.parametrize("client", ["auto"], indirect=True)
 @pytest.mark.parametrize(
     ("method", "distort", "what"),
     [
