@@ -1,6 +1,6 @@
 """The embedps client: embedding tables on a cluster of shards. Start with `connect`."""
 
-from embedps import init, optim, schema
+from embedps import init, optim, schema, testing
 from embedps._calls.push import PushResult
 from embedps._calls.stats import ShardStats, TableStats
 from embedps._checkpoint import Checkpoint, RestoreResult
@@ -64,4 +64,5 @@ __all__ = [
     "optim",
     "schema",
     "shard_index",
+    "testing",
 ]

@@ -6,9 +6,13 @@ from typing import Any as _Any
 
 import numpy as _np
 
-import embedps as _embedps
+from embedps import optim as _optim
+from embedps import schema as _schema
 from embedps._batch.inputs import read_ids as _read_ids
 from embedps._checks import real_number as _real_number
+from embedps._client import Client as _Client
+from embedps._lookup import Lookup as _Lookup
+from embedps._table import Table as _Table
 from embedps._transport.connection import Connection as _Connection
 
 __all__ = ["gradcheck"]
@@ -17,9 +21,7 @@ __all__ = ["gradcheck"]
 _STEP = 1e-3
 
 
-def gradcheck(
-    table: _embedps.Table, ids: _Any, *, pooling: str | None = None, tolerance: float = 0.02
-) -> None:
+def gradcheck(table: _Table, ids: _Any, *, pooling: str | None = None, tolerance: float = 0.02) -> None:
     """Raise `AssertionError` unless pushed gradients agree with finite differences, and accumulate.
 
     Rows, and scores if there are any, are moved along a direction close to the gradient of a cost.
@@ -29,12 +31,12 @@ def gradcheck(
     keys, spec = _np.unique(_read_ids(ids, "ids", pooling).ids), table.spec
     # Rounding in transit would swamp the differences.
     connection = _Connection(_dataclasses.replace(table._connection.settings, wire_dtype="float32"))
-    with _embedps.Client(connection) as client:
+    with _Client(connection) as client:
         scratch = client.create_table(
             f"gradcheck-{_uuid.uuid4().hex}",
             spec.value_shape,
             max(len(keys), 1) * len(connection.links),
-            optimizer=_embedps.optim.SGD(1.0),
+            optimizer=_optim.SGD(1.0),
             index_num=spec.index_num,
             key_dtype=spec.key_dtype,
         )
@@ -45,9 +47,7 @@ def gradcheck(
 
 
 class _Check:
-    def __init__(
-        self, table: _embedps.Table, keys: _Any, ids: _Any, pooling: str | None, tolerance: float
-    ) -> None:
+    def __init__(self, table: _Table, keys: _Any, ids: _Any, pooling: str | None, tolerance: float) -> None:
         self._table, self._keys, self._ids, self._pooling, self._tolerance = (
             table,
             keys,
@@ -64,13 +64,13 @@ class _Check:
             self._scores = _np.copysign(sizes, scores)
         self._target = self._random.normal(size=self._lookup(self._rows, self._scores).embeddings.shape)
 
-    def _lookup(self, rows: _Any, scores: _Any) -> _embedps.Lookup:
+    def _lookup(self, rows: _Any, scores: _Any) -> _Lookup:
         self._table.put(self._keys, rows)
         ids = self._ids
         if scores is not None:
             leaves = zip(ids.field_names(), ids.field_blobs(), strict=True)
             blobs = [scores if name.endswith("values:values") else blob for name, blob in leaves]
-            ids = _embedps.schema.from_blob_list(ids, blobs)
+            ids = _schema.from_blob_list(ids, blobs)
         return self._table.lookup(ids, pooling=self._pooling, train=False)
 
     def _cost(self, rows: _Any, scores: _Any) -> float:

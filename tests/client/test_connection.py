@@ -60,6 +60,8 @@ def test_an_unpickled_copy_is_a_client_of_its_own(client, table):
 @one_transport
 def test_another_process_trains_without_importing_ray_the_server_or_torch(table):
     script = """
+        import embedps
+        embedps.testing.gradcheck(table, [1])
         table.push_gradient(table.lookup([1]), [[1, 2]])
         print({"ray", "embedps_server", "torch"} & sys.modules.keys())
     """
