@@ -159,7 +159,7 @@ def unit_costs(bench: Bench) -> Iterator[Figure]:
             worker = site.trainer(transport, workload, table=table)
             for size in sizes:
                 contenders[f"{transport} {dim} {size}"] = training(worker, partial(batch, size))
-    timings = bench.alternate(contenders, rounds=5, steps=3, warmup=2)
+    timings = bench.alternate(contenders, rounds=5, steps=7, warmup=3)
 
     terms = np.array([(1, size, 2 * 4 * dim * size) for dim in dims for size in sizes], float)
     for transport in TRANSPORTS:

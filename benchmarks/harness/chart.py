@@ -6,7 +6,7 @@ from html import escape
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.report import number
 
-_WIDTH, _LABELS, _BARS = 820, 290, 440
+_WIDTH, _LABELS, _BARS = 820, 290, 425
 _TOP, _ROW = 76, 30
 _OURS, _PEER, _INK, _FAINT = "#1f6feb", "#aab2bd", "#1f2328", "#59636e"
 

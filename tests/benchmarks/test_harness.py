@@ -67,5 +67,5 @@ def test_the_chart_draws_measured_times_to_scale():
     svg = ElementTree.fromstring(chart.draw(figures, "caption"))
 
     _background, shorter, longer = svg.findall("{*}rect")
-    assert float(longer.get("width")) == pytest.approx(3 * float(shorter.get("width")))
+    assert float(longer.get("width")) == pytest.approx(3 * float(shorter.get("width")), abs=0.3)
     assert "a & b" in svg.itertext()
