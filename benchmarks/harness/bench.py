@@ -1,5 +1,6 @@
 """What a case is given: sizes, clusters, workers and rounds, all cleaned up when it ends."""
 
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -24,6 +25,8 @@ _CONNECT_OPTIONS = {
     GRPC: {"transport": "grpc"},
     BFLOAT16: {"transport": "grpc", "wire_dtype": "bfloat16"},
 }
+# Several sites can stand for the shared cluster, and a name used twice would give the same table.
+_table_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,6 @@ class Site:
         self.client = client
         self._bench = bench
         self._address = address
-        self._tables: list[str] = []
 
     def connection(self, transport: str) -> dict[str, Any]:
         """The arguments of `embedps.connect`, for a worker."""
@@ -113,10 +115,9 @@ class Site:
 
     def table(self, workload: Workload, rows: int = 0) -> embedps.Table:
         """A new Adagrad table that holds `numbered_ids(0, rows)`."""
-        self._tables.append(f"bench{len(self._tables)}")
         optimizer = embedps.optim.Adagrad(lr=LEARNING_RATE, eps=EPSILON)
         table = self.client.create_table(
-            self._tables[-1], workload.dim, workload.capacity, optimizer=optimizer
+            f"bench{next(_table_numbers)}", workload.dim, workload.capacity, optimizer=optimizer
         )
         self.fill(table, 0, rows)
         return table
