@@ -32,8 +32,11 @@ check-install: | $(BIN)/python
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.durability.chaos --kills 200
 
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-bench .venv-tfra
 	$(BIN)/python -m benchmarks
+
+.venv-tfra:
+	benchmarks/make-tfra-env.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
