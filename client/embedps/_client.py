@@ -155,7 +155,8 @@ class Client:
 
     def drop_table(self, name: str) -> None:
         """Remove a table with its rows. Its handles then raise `NotFound`."""
-        self._connection.change("DropTable", messages.DropTableRequest(name=table_name(name)), lambda _: None)
+        request = messages.DropTableRequest(name=checked_name(name, "table"))
+        self._connection.change("DropTable", request, lambda _: None)
 
     def features(self, features: Mapping[str, Feature]) -> Features:
         """A group of features, by name, that are looked up and trained together."""
