@@ -211,6 +211,7 @@ class Table:
         return keys.astype(self.key_dtype, copy=False), values
 
     def _since(self, since: str | None, full: bool | None) -> str | None:
+        full = None if full is None else flag(full, "full")
         if full and since is not None:
             raise InvalidArgument(f"export of table {self.name!r}: expected since or full=True, got both")
         return self._last_cursor if since is None and full is False else since
