@@ -51,10 +51,6 @@ class Struct(Field):
         """The children by name, in order."""
         return MappingProxyType(self._children)
 
-    def get_children(self) -> list[tuple[str, Field]]:
-        """The `(name, field)` pairs that would build this struct."""
-        return list(self._children.items())
-
     def get(self, name: str, default: Any = None) -> Any:
         """The field at a name or path, or `default`."""
         field = self._find(name)
