@@ -3,7 +3,6 @@
 import numbers
 import os
 import threading
-from collections.abc import Iterable
 from functools import partial
 from typing import Any, Self
 
@@ -143,7 +142,9 @@ class Rows:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Parquet file with the columns `id` and `embedding`, replacing `path` atomically."""
-        write_chunks(path, [self._snapshot()])
+        from ._parquet import write_export
+
+        write_export(path, [self._snapshot()])
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -166,13 +167,6 @@ class Rows:
     def __repr__(self) -> str:
         kind = "full" if self.full else f"delta with {len(self.erased)} erased"
         return f"Rows({len(self.ids)} of shape {self.value_shape}, {kind})"
-
-
-def write_chunks(path: str | os.PathLike[str], chunks: Iterable[Rows]) -> None:
-    """Write the file that `Rows.save` would for the chunks of one export, holding one at a time."""
-    from ._parquet import write_export
-
-    write_export(path, chunks)
 
 
 def _as_values(values: Any, ids_shape: tuple[int, ...]) -> Values:

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from embedps import DataLoss, InvalidArgument, Rows, init
-from embedps._rows import write_chunks
+from embedps._parquet import write_export
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "export-v1.parquet"
 MIN, MAX = -(2**63), 2**63 - 1
@@ -157,7 +157,7 @@ def test_other_readers_see_just_the_rows_however_many_ids_are_erased(tmp_path):
 
 def test_chunks_make_one_file(tmp_path):
     chunks = [delta([], erased=[8]), delta([1], 1, erased=[9]), delta([2], 2), delta([], cursor="end")]
-    write_chunks(tmp_path / "f", iter(chunks))
+    write_export(tmp_path / "f", iter(chunks))
     whole = Rows([1, 2], [[1, 1], [2, 2]], erased=[8, 9], full=False, cursor="end")
     assert attributes(Rows.load(tmp_path / "f")) == attributes(whole)
 
@@ -169,7 +169,7 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
 
     delta([1]).save(tmp_path / "f")
     with pytest.raises(ConnectionError):
-        write_chunks(tmp_path / "f", chunks())
+        write_export(tmp_path / "f", chunks())
     assert [Rows.load(path).ids.tolist() for path in tmp_path.iterdir()] == [[1]]
     with pytest.raises(FileNotFoundError, match="absent/f"):
         delta([1]).save(tmp_path / "absent" / "f")

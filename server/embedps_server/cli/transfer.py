@@ -41,7 +41,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a table's rows to Parquet, while training goes on. The file appears once it is complete."""
-    from embedps._rows import write_chunks
+    from embedps._parquet import write_export
 
     if path.exists() and not path.is_file():
         raise invalid(f"{path} is not a regular file, and an export would take its place")
@@ -61,7 +61,7 @@ def export(
                     done["cursor"] = chunk.cursor
                     advance(len(chunk.ids))
 
-            write_chunks(path, tallied())
+            write_export(path, tallied())
     done["bytes"] = path.stat().st_size
     if as_json:
         printer.print_json(done)
