@@ -21,7 +21,7 @@ import xxhash
 
 from ._errors import DataLoss, Error, InvalidArgument
 from ._ids import as_ids
-from ._row_map import Ids, Values
+from ._jit import Floats, Ints
 
 if TYPE_CHECKING:
     from ._rows import Rows
@@ -124,7 +124,7 @@ def read_header(parquet: Any, path: str | os.PathLike[str]) -> dict[str, Any] | 
     return header
 
 
-def read_erased(path: str | os.PathLike[str], header: dict[str, Any]) -> Ids:
+def read_erased(path: str | os.PathLike[str], header: dict[str, Any]) -> Ints:
     """The erased ids of the file that has this header."""
     count = min(header["erased"]["count"], os.path.getsize(path) // 8)
     erased = np.fromfile(path, "<i8", count, offset=_ERASED_OFFSET)
@@ -133,7 +133,7 @@ def read_erased(path: str | os.PathLike[str], header: dict[str, Any]) -> Ids:
     return erased
 
 
-def _read_rows(parquet: Any, path: str | os.PathLike[str], width: int | None = None) -> tuple[Ids, Values]:
+def _read_rows(parquet: Any, path: str | os.PathLike[str], width: int | None = None) -> tuple[Ints, Floats]:
     schema = parquet.schema_arrow
     if not {"id", "embedding"} <= set(schema.names):
         raise InvalidArgument(f"{path}: expected the columns 'id' and 'embedding', got {schema.names}")

@@ -5,39 +5,38 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-Ids = NDArray[np.int64]
-Values = NDArray[np.float32]
+from ._jit import Floats, Ints
 
 
 class RowMap:
     """Rows in the order given, where the last of a repeated id counts. Sorts its ids on first need."""
 
-    def __init__(self, ids: Ids, buffer: Values) -> None:
+    def __init__(self, ids: Ints, buffer: Floats) -> None:
         self.ids = ids
         self.buffer = buffer
         # Rows of `buffer` from `_used` on are spare: only the next version may write them.
         self._used = len(buffer)
 
     @property
-    def values(self) -> Values:
+    def values(self) -> Floats:
         """The row of each of `ids`."""
         return self.buffer
 
     @property
-    def index(self) -> tuple[Ids, Ids]:
+    def index(self) -> tuple[Ints, Ints]:
         """The distinct ids, ascending, and the position of each one's row in `buffer`."""
         if "_index" not in self.__dict__:
             self._index = _sort(self.ids)
         return self._index
 
-    def find(self, ids: Ids) -> tuple[Ids, NDArray[np.bool_]]:
+    def find(self, ids: Ints) -> tuple[Ints, NDArray[np.bool_]]:
         """For flat `ids`: where each is, or would go, in the index, and whether it is there."""
         keys, _ = self.index
         ranks = np.searchsorted(keys, ids)
         found = keys.take(ranks, mode="clip") == ids if len(keys) else np.zeros(len(ids), bool)
         return ranks, found
 
-    def changed(self, erased: Ids, other: "RowMap") -> "RowMap":
+    def changed(self, erased: Ints, other: "RowMap") -> "RowMap":
         """The next version: without `erased`, then with the rows of `other`.
 
         New rows go into spare room, so this version stays as it is for those who are reading it, and
@@ -66,17 +65,17 @@ class RowMap:
 class _ScatteredRowMap(RowMap):
     """Sorted ids, whose rows lie among outdated ones."""
 
-    def __init__(self, keys: Ids, slots: Ids, buffer: Values, used: int) -> None:
+    def __init__(self, keys: Ints, slots: Ints, buffer: Floats, used: int) -> None:
         super().__init__(keys, buffer)
         self._index = keys, slots
         self._used = used
 
     @cached_property
-    def values(self) -> Values:
+    def values(self) -> Floats:
         return self.buffer[self._index[1]]
 
 
-def _sort(ids: Ids) -> tuple[Ids, Ids]:
+def _sort(ids: Ints) -> tuple[Ints, Ints]:
     slots = np.argsort(ids)
     keys = ids[slots]
     differs = keys[1:] != keys[:-1]

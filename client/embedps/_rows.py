@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from ._errors import InvalidArgument
 from ._ids import as_array, as_ids
-from ._row_map import Ids, RowMap, Values
+from ._jit import Floats, Ints
+from ._row_map import RowMap
 
 _NAMED_DEFAULTS = {"zeros": 0.0, "ones": 1.0}
 
@@ -45,18 +46,20 @@ class Rows:
         self._map = RowMap(ids.reshape(-1), _as_values(values, ids.shape))
         self._default = _as_default(default)
         self._applying = threading.Lock()
-        self.erased: Ids = np.empty(0, np.int64) if erased is None else as_ids(erased, "Rows: erased").ravel()
+        self.erased: Ints = (
+            np.empty(0, np.int64) if erased is None else as_ids(erased, "Rows: erased").ravel()
+        )
         self.full = bool(full)
         self.cursor = cursor
         self.continues = bool(continues)
 
     @property
-    def ids(self) -> Ids:
+    def ids(self) -> Ints:
         """The ids, shape `(n,)`, as they were given; ascending once a delta was applied."""
         return self._map.ids
 
     @property
-    def values(self) -> Values:
+    def values(self) -> Floats:
         """The row of each of `ids`, shape `(n,) + value_shape`."""
         return self._map.values
 
@@ -70,7 +73,7 @@ class Rows:
         """What `get` fills an absent id's row with."""
         return self._default
 
-    def get(self, ids: Any) -> Values:
+    def get(self, ids: Any) -> Floats:
         """A new array of shape `ids.shape + value_shape` with the row of each id, or the default."""
         ids, rows = as_ids(ids), self._map
         shape = ids.shape + rows.buffer.shape[1:]
@@ -96,16 +99,16 @@ class Rows:
         """The number of distinct ids, which takes the index; `len(rows.ids)` does not."""
         return len(self._map.index[0])
 
-    def get_keys(self) -> Ids:
+    def get_keys(self) -> Ints:
         """The distinct ids, ascending."""
         return self._map.index[0].copy()
 
-    def get_values(self) -> Values:
+    def get_values(self) -> Floats:
         """The rows, in id order."""
         rows = self._map
         return rows.buffer[rows.index[1]]
 
-    def get_data(self) -> tuple[Ids, Values]:
+    def get_data(self) -> tuple[Ints, Floats]:
         """`(get_keys(), get_values())`, both of one instant."""
         rows = self._map
         keys, slots = rows.index
@@ -169,7 +172,7 @@ class Rows:
         return f"Rows({len(self.ids)} of shape {self.value_shape}, {kind})"
 
 
-def _as_values(values: Any, ids_shape: tuple[int, ...]) -> Values:
+def _as_values(values: Any, ids_shape: tuple[int, ...]) -> Floats:
     array = as_array(values, "Rows: values")
     if array.dtype.kind not in "fiu":
         raise InvalidArgument(f"Rows: values: expected numbers, got {array.dtype}")
