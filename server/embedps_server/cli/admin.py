@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +13,8 @@ from ..cluster import addresses
 from ..cluster import logs as log_files
 from ..cluster.errors import ClusterError
 from . import printer
-from .options import AsJson, Target, Yes, with_target
+from .options import AsJson, Yes
+from .target import Target, with_target
 
 shard_app = typer.Typer(help="Act on one shard.", no_args_is_help=True)
 
@@ -24,34 +25,12 @@ Wait = Annotated[
 _FOLLOW_S = 0.5
 
 
-@contextlib.contextmanager
-def _admin(target: Target) -> Iterator[Callable[..., Any]]:
-    """Yields `call(method, request, timeout=)` on the Admin service."""
-    import grpc
-
-    from embedps._transport.channel import call_metadata, open_channel
-    from embedps._transport.status import error_from
-    from embedps.v1.admin_pb2_grpc import AdminStub
-
-    addresses.split_address(target.address)
-    with open_channel(target.address, target.ca_file) as channel:
-        stub = AdminStub(channel)
-
-        def call(method: str, request: object, timeout: float = target.timeout) -> Any:
-            try:
-                return getattr(stub, method)(request, timeout=timeout, metadata=call_metadata(target.token))
-            except grpc.RpcError as error:
-                raise error_from(error, f"the coordinator at {target.address}") from None
-
-        yield call
-
-
 def _end_processes(target: Target, method: str, request: Any, wait: float, yes: bool) -> Any:
     """Make a call that would lose rows if durability is "none", asking first if it is."""
     import embedps
     from embedps.v1.admin_pb2 import ReadLogsRequest
 
-    with _admin(target) as call:
+    with target.admin() as call:
         # Within --timeout, so that a frozen coordinator does not hold us for all of --wait.
         call("ReadLogs", ReadLogsRequest(sources=[log_files.NODE]))
         try:
@@ -118,7 +97,7 @@ def _from_cluster(target: Target, sources: list[str], lines: int) -> Iterator[li
 
     request = ReadLogsRequest(sources=sources, lines=lines)
     silent: set[str] = set()
-    with _admin(target) as call:
+    with target.admin() as call:
         for turn in itertools.count():
             try:
                 entries = call("ReadLogs", request).logs

@@ -11,8 +11,9 @@ import typer
 
 from ..cluster.errors import ClusterError
 from . import display, printer
-from .options import AsJson, Target, with_target
-from .status import connect, require_healthy
+from .options import AsJson
+from .status import require_healthy
+from .target import Target, with_target
 
 if TYPE_CHECKING:
     import embedps
@@ -110,7 +111,7 @@ def bench(
     from .table_report import report
 
     check_call_size(batch * features * (8 + 4 * dim), "--batch, --features and --dim")
-    with connect(target, transport=transport, wire_dtype=wire_dtype) as client:
+    with target.connect(transport=transport, wire_dtype=wire_dtype) as client:
         cluster = client.status()
         require_healthy(cluster)
         with _scratch_table(client, dim, capacity) as table:

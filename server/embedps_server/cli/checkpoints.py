@@ -8,8 +8,8 @@ import typer
 
 from ..cluster.errors import ClusterError, invalid
 from . import display, printer
-from .options import AsJson, Target, Yes, with_target
-from .status import connect
+from .options import AsJson, Yes
+from .target import Target, with_target
 
 if TYPE_CHECKING:
     import embedps
@@ -64,7 +64,7 @@ def create(
         notes = json.loads(metadata)
     except (ValueError, RecursionError) as error:
         raise invalid(f'--metadata: expected a JSON object such as {{"step": 100}}: {error}') from None
-    with connect(target, transport="grpc") as client, display.progress("Saving"):
+    with target.connect(transport="grpc") as client, display.progress("Saving"):
         saved = client.checkpoint(name, tables or None, notes, overwrite)
     if as_json:
         printer.print_json(_report(saved))
@@ -77,7 +77,7 @@ def create(
 @with_target
 def list_(target: Target, as_json: AsJson = False) -> None:
     """List the checkpoints, oldest first."""
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         checkpoints = client.checkpoints()
     if as_json:
         printer.print_json(list(map(_report, checkpoints)))
@@ -108,7 +108,7 @@ def restore(
     target: Target, name: Name, tables: Tables = None, yes: Yes = False, as_json: AsJson = False
 ) -> None:
     """Verify a checkpoint, then replace or create its tables, on any number of shards."""
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         checkpoint = _find(client, name)
         live = [table.name for table in client.tables()]
         wanted = tables or (checkpoint.tables if checkpoint else live)
@@ -129,7 +129,7 @@ def restore(
 @with_target
 def delete(target: Target, name: Name, yes: Yes = False, as_json: AsJson = False) -> None:
     """Remove a checkpoint's files. The live tables stay."""
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         checkpoint = _find(client, name)
         contents = f" ({_contents(checkpoint.tables, checkpoint.rows)})" if checkpoint else ""
         printer.confirm(f"Delete checkpoint {name!r}{contents}?", yes)

@@ -1,20 +1,13 @@
 """Options that several commands share."""
 
-import functools
-import inspect
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ..cluster.errors import invalid
-
-if TYPE_CHECKING:
-    import embedps
 
 DEFAULT_PORT = 7780
 
@@ -62,45 +55,3 @@ def parse_size(text: str) -> int:
         if size := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):
             return size
     raise typer.BadParameter(f"expected a size such as 512MiB or 8GiB, got {text!r}")
-
-
-@dataclass(frozen=True)
-class Target:
-    """The cluster that a command talks to."""
-
-    address: str
-    token: str | None = field(repr=False)
-    ca_file: str | None
-    timeout: float
-
-    def connect(self, **options: Any) -> "embedps.Client":
-        import embedps
-
-        settings = {"token": self.token, "ca_file": self.ca_file, "timeout": self.timeout, **options}
-        return embedps.connect(self.address, **settings)
-
-
-def _target(
-    *,
-    address: Address = f"127.0.0.1:{DEFAULT_PORT}",
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-    timeout: Timeout = 15.0,
-) -> Target:
-    return Target(address, read_token(token_file), str(ca_file) if ca_file else None, timeout)
-
-
-def with_target(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command --address, --token-file, --ca-file and --timeout as its first argument, a `Target`."""
-    shared = inspect.signature(_target).parameters
-    _, *own = inspect.signature(command, eval_str=True).parameters.values()
-
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        target = _target(**{name: arguments.pop(name) for name in shared})
-        command(target, **arguments)
-
-    parameters = [*own, *shared.values()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run

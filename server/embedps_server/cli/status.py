@@ -1,34 +1,17 @@
-"""psctl status, and how the commands that use the client reach a cluster."""
+"""psctl status."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from ..cluster import addresses
 from ..cluster.errors import ClusterError
 from . import display, printer
-from .options import AsJson, Target, with_target
+from .options import AsJson
+from .target import Target, with_target
 
 if TYPE_CHECKING:
     import embedps
 
 _COUNTS = ("rows", "bytes", "memory_budget", "snapshots", "longest_stall")
-
-
-def connect(target: Target, **options: Any) -> "embedps.Client":
-    """A trainer waits for its cluster to come up; an operator is told at once that it is not there."""
-    if not addresses.accepts_connections(target.address):
-        raise ClusterError(
-            "Unavailable",
-            f"nothing listens at {target.address}; start a cluster with psctl up, "
-            "or name another with --address or EMBEDPS_ADDRESS",
-        )
-    import embedps
-
-    try:
-        return target.connect(**options)
-    except embedps.Unavailable as error:
-        hint = "" if target.ca_file else ". If the cluster uses TLS, pass --ca-file"
-        raise embedps.Unavailable(f"{error}{hint}") from None
 
 
 def problems(cluster: "embedps.ClusterStatus") -> list[str]:
@@ -58,7 +41,7 @@ def _shard_report(shard: "embedps.ShardStatus") -> dict[str, Any]:
 @with_target
 def status(target: Target, as_json: AsJson = False) -> None:
     """Show the coordinator and every shard. Exits with 3 if any is not healthy."""
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         cluster = client.status()
     coordinator, shards = cluster.coordinator, list(map(_shard_report, cluster.shards))
     if as_json:

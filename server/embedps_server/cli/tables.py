@@ -7,9 +7,10 @@ import typer
 
 from ..cluster.errors import invalid
 from . import display, printer
-from .options import AsJson, Target, Yes, with_target
+from .options import AsJson, Yes
 from .rules import parse_rule, parse_shape
-from .status import connect, require_healthy
+from .status import require_healthy
+from .target import Target, with_target
 from .transfer import TableName, export, import_
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def list_(target: Target, as_json: AsJson = False) -> None:
     """List the tables, with their rows and memory."""
     from .table_report import report, room_of, shape_text
 
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         specs, cluster = [table.spec for table in client.tables()], client.status()
     reports = [report(spec, cluster) for spec in specs]
     if as_json:
@@ -103,7 +104,7 @@ def create(
 
     shape, step = parse_shape(dim), _optimizer(optimizer, lr)
     fill = parse_rule(initializer, INITIALIZERS, "--initializer")
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         table = client.create_table(
             name,
             shape,
@@ -126,7 +127,7 @@ def describe(target: Target, name: TableName, as_json: AsJson = False) -> None:
     """Show a table's spec, counters and memory, now and when full."""
     from . import table_report
 
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         spec, cluster = client.table(name).spec, client.status()
     table_report.describe(spec, cluster, as_json)
     require_healthy(cluster)
@@ -144,7 +145,7 @@ def get(
     """Print rows. Creates none, and leaves the order of eviction as it is."""
     import numpy as np
 
-    with connect(target) as client:
+    with target.connect() as client:
         table = client.table(name)
         rows = list(zip(ids, table.contains(ids).tolist(), table.get(ids, insert=False), strict=True))
     if as_json:
@@ -188,7 +189,7 @@ def alter(
         raise invalid("give one of --capacity, --optimizer, --lr, --admit-after, --trainable and --frozen")
     from . import table_report
 
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         table = client.table(name)
         if optimizer is not None or lr is not None:
             changes["optimizer"] = _optimizer(optimizer, lr, table.spec.optimizer)
@@ -210,7 +211,7 @@ def drop(target: Target, name: TableName, yes: Yes = False, as_json: AsJson = Fa
     """Remove a table and all its rows. Checkpoints keep their copies."""
     from .table_report import report
 
-    with connect(target, transport="grpc") as client:
+    with target.connect(transport="grpc") as client:
         rows = report(client.table(name).spec, client.status())["rows"]
         held = "rows" if rows is None else display.counted(rows, "row")
         printer.confirm(f"Drop table {name!r} and its {held}?", yes)

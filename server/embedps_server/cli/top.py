@@ -12,8 +12,8 @@ import typer
 
 from . import exit_codes, printer
 from .display import number, percent, ratio, size, sparkline
-from .options import AsJson, Target, with_target
-from .status import connect
+from .options import AsJson
+from .target import Target, with_target
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -131,7 +131,7 @@ def top(
     from rich.live import Live
 
     console, history = printer.console(), collections.deque[Frame](maxlen=_HISTORY)
-    with connect(target, transport="grpc") as client, contextlib.ExitStack() as stack:
+    with target.connect(transport="grpc") as client, contextlib.ExitStack() as stack:
         live = None
         if console.is_terminal and not as_json:
             live = stack.enter_context(Live(console=console, auto_refresh=False))

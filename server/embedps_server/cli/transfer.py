@@ -9,8 +9,8 @@ import typer
 
 from ..cluster.errors import invalid
 from . import display, printer
-from .options import AsJson, Target, Yes, with_target
-from .status import connect
+from .options import AsJson, Yes
+from .target import Target, with_target
 
 if TYPE_CHECKING:
     import embedps
@@ -46,7 +46,7 @@ def export(
     if path.exists() and not path.is_file():
         raise invalid(f"{path} is not a regular file, and an export would take its place")
     done: dict[str, Any] = {"table": name, "path": str(path), "full": since is None, "rows": 0, "erased": 0}
-    with connect(target) as client:
+    with target.connect() as client:
         table = client.table(name)
         chunks = table.export_chunks(None if since is None else _cursor(since))
         if path.exists():
@@ -98,7 +98,7 @@ def import_(
     from .importing import checked_import
     from .parquet_source import Source
 
-    with connect(target) as client:
+    with target.connect() as client:
         table = client.table(name)
         source = Source(path, table.spec, id_column, embedding_column)
         if replace and source.is_delta:
