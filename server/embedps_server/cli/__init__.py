@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..cluster.errors import error_kind
-from . import admin, bench, checkpoints, exit_codes, health, nodes, printer, status, tables, top
+from . import admin, bench, checkpoints, exit_codes, health, logs, nodes, printer, status, tables, top
 from .demo import demo
 
 app = typer.Typer(
@@ -24,7 +24,7 @@ app.command()(admin.down)
 app.command()(status.status)
 app.command()(top.top)
 app.command()(bench.bench)
-app.command()(admin.logs)
+app.command()(logs.logs)
 app.command()(health.health)
 app.add_typer(tables.app, name="table")
 app.add_typer(checkpoints.app, name="checkpoint")

@@ -22,7 +22,7 @@ from ..cluster.settings import (
 )
 from ..service.config import Durability
 from . import exit_codes, printer
-from .admin import print_records
+from .logs import print_records
 from .node_options import (
     Advertise,
     DataDir,
