@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from . import printer
+from . import display, printer
 from .options import AsJson
 
 if TYPE_CHECKING:
@@ -83,5 +83,4 @@ def _print_report(report: "Report") -> None:
         "Evictions": f"{report.evictions:,}",
         "Ids per second": f"{report.ids_per_second:,} over {report.train_seconds:.1f} s",
     }
-    for label, value in lines.items():
-        printer.result(f"{label:<16}{value}")
+    display.print_fields(lines)
