@@ -13,8 +13,9 @@ import pytest
 import embedps
 from embedps_server.cli import display, rates
 from tests.support.cli import psctl_at
-from tests.support.nodes import PSCTL, clean_environment, wait_for
+from tests.support.nodes import PSCTL, clean_environment
 from tests.support.servers import Servers
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -140,7 +141,7 @@ def test_in_a_terminal_top_follows_a_bench_that_is_then_terminated(client):
         in_terminal("top", address, "--interval=0.2") as (top, read_top),
     ):
         read_bench("Measuring")
-        read_top(wait_for(client.tables, "the scratch table")[0].name)
+        read_top(wait_until(client.tables, "the scratch table")[0].name)
         read_top("█")
         top.send_signal(signal.SIGINT)
         bench.terminate()

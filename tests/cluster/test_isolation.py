@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.nodes import can_unshare, clean_environment, living, wait_for
+from tests.support.nodes import can_unshare, clean_environment, living
+from tests.support.waiting import wait_until
 
 PROGRAM = """
 import json, os, sys
@@ -82,7 +83,7 @@ def run(tmp_path_factory):
         )
         owner.kill()
         with contextlib.suppress(AssertionError):
-            wait_for(lambda: not living(children), "the cluster to end", timeout=30)
+            wait_until(lambda: not living(children), "the cluster to end", timeout=30)
         run.survivors = living(children)
         for survivor in run.survivors:
             survivor.kill()

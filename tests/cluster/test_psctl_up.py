@@ -19,7 +19,8 @@ import pytest
 import embedps
 from embedps_server import LocalCluster
 from embedps_server.cluster.addresses import accepts_connections, reserve_ports
-from tests.support.nodes import PSCTL, clean_environment, living, psctl, wait_for
+from tests.support.nodes import PSCTL, clean_environment, living, psctl
+from tests.support.waiting import wait_until
 
 TOKEN = "a-token-that-must-not-show"
 IDS = np.arange(50)
@@ -46,7 +47,7 @@ def up(tmp_path_factory):
     with output.open("w") as file:
         process = subprocess.Popen(command, env=clean_environment(), stdout=file, stderr=file)
     try:
-        wait_for(lambda: "serving at" in output.read_text() or process.poll() is not None, "psctl up")
+        wait_until(lambda: "serving at" in output.read_text() or process.poll() is not None, "psctl up")
         assert process.poll() is None, output.read_text()
         env = clean_environment(EMBEDPS_ADDRESS=address, EMBEDPS_TOKEN=TOKEN, EMBEDPS_CA_FILE=str(cert))
         with embedps.connect(address, token=TOKEN, ca_file=cert) as client:
@@ -128,7 +129,7 @@ def test_shards_and_the_coordinator_come_back_and_the_logs_say_why(up):
 def test_the_node_starts_again_when_ray_itself_dies(up):
     old = processes_of(up)
     next(process for process in old if process.name() == "gcs_server").kill()
-    wait_for(lambda: up.output.read_text().count("serving at") == 2, "the node to start again")
+    wait_until(lambda: up.output.read_text().count("serving at") == 2, "the node to start again")
     assert "gcs_server ended" in up.output.read_text()
     assert (up.data / "logs" / "ray" / "gcs_server.out").exists()
     assert_rows_are_kept(up.table)

@@ -14,8 +14,8 @@ from embedps.v1 import coordinator_pb2, shard_pb2, shard_pb2_grpc
 from embedps_server.durability.shard import Shard
 from embedps_server.service.hosting import MAX_CALLS_IN_FLIGHT
 from embedps_server.service.rows_service import MAX_CHUNKED_CALLS
-from tests.support.nodes import wait_for
 from tests.support.servers import Servers
+from tests.support.waiting import wait_until
 
 BUDGET = 32 << 20
 
@@ -104,7 +104,7 @@ def test_calls_in_flight_are_bounded_and_the_client_waits_its_turn(client, stub,
     monkeypatch.setattr(Shard, "serve", lambda *arguments: gate.wait(60) and serve(*arguments))
     try:
         calls = [stub.Contains.future(shard_pb2.IdsRequest()) for _ in range(MAX_CALLS_IN_FLIGHT + 50)]
-        wait_for(lambda: sum(call.done() for call in calls) >= 50, "the refusals")
+        wait_until(lambda: sum(call.done() for call in calls) >= 50, "the refusals")
         assert {call.code() for call in calls if call.done()} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
         push = table.push_gradient_async([1], [[1.0]], lr=1)
         with pytest.raises(TimeoutError):
@@ -125,7 +125,7 @@ def test_stalled_large_calls_leave_threads_for_small_ones(client, stub):
     with ThreadPoolExecutor() as pool:
         try:
             calls = [stub.Chunked(stalled()) for _ in range(40)]
-            wait_for(lambda: sum(not call.done() for call in calls) == MAX_CHUNKED_CALLS, "the refusals")
+            wait_until(lambda: sum(not call.done() for call in calls) == MAX_CHUNKED_CALLS, "the refusals")
             assert {call.code() for call in calls if call.done()} == {grpc.StatusCode.UNAVAILABLE}
             large = pool.submit(table.put, np.arange(5000), 1.0)
             assert table.lookup([-1]).embeddings.shape == (1, 1024)

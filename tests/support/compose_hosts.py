@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 import yaml
 
-from tests.support.nodes import clean_environment, wait_for
+from tests.support.nodes import clean_environment
+from tests.support.waiting import wait_until
 
 COMPOSE_FILE = Path(__file__).parents[2] / "deploy" / "compose.yaml"
 SERVICES = yaml.safe_load(COMPOSE_FILE.read_text())["services"]
@@ -116,7 +117,7 @@ class ComposeHosts:
             assert self._containers[name].poll() is None, self.output(name)
             return self.output(name).count(text) >= count
 
-        wait_for(seen, f"{name} to print {text!r}", timeout=150)
+        wait_until(seen, f"{name} to print {text!r}", timeout=150)
 
     def beside(self, name, *command):
         """Start another command with the service's network, environment and volumes."""
