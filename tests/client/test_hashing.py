@@ -4,6 +4,7 @@ import pytest
 import xxhash
 
 from embedps import InvalidArgument, hash_ids
+from tests.support.placement import mix64
 
 WORDS = ["", "a", "naïve", "映画", "x" * 300]
 
@@ -13,10 +14,7 @@ def by_definition(value, salt):
     if isinstance(value, str):
         bits = xxhash.xxh3_64_intdigest(value.encode(), seed=key)
     else:
-        bits = (value % 2**64) ^ key
-        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
-        bits ^= bits >> 31
+        bits = mix64(value ^ key)
     return bits - 2**64 if bits >= 2**63 else bits
 
 

@@ -13,13 +13,13 @@ from xxhash import xxh64_intdigest
 import embedps
 from embedps import init
 from embedps_server.store.calls import CALLS
+from tests.support.placement import draws, mix64
 from tests.support.servers import Servers
 from tests.support.stored_files import contents, frames
 
 GOLDEN = Path(__file__).parents[1] / "golden/v1"
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
 IDS = [0, -1, 1, 12345, 2**63 - 1, -(2**63)]
-G = 0x9E3779B97F4A7C15
 
 
 def test_the_golden_journals_hold_every_kind_of_record():
@@ -55,20 +55,6 @@ def test_a_version_1_checkpoint_restores_to_the_same_bits(tmp_path, shards):
     }
 
 
-def mix(x):
-    x %= 2**64
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return x ^ x >> 31
-
-
-def draws(seed, id_):
-    stream = mix(mix(id_ + G) ^ seed)
-    for n in itertools.count(1):
-        bits = mix(stream + n * G)
-        yield (bits >> 40) / 2**24, (bits & 0xFFFFFF) / 2**24
-
-
 def log(x):
     e = 0
     while x < 0.7071067811865476:
@@ -93,7 +79,7 @@ def test_new_rows_and_their_shards_are_as_documented(client):
         init.Normal(1, 3): lambda *key: (1 + 3 * z for z in normals(*key)),
         init.TruncatedNormal(1, 3): lambda *key: (1 + 3 * z for z in normals(*key) if abs(z) <= 2),
     }
-    owners = [min((mix(id_) >> 32) // (2**32 // 2), 1) for id_ in IDS]
+    owners = [min((mix64(id_) >> 32) // (2**32 // 2), 1) for id_ in IDS]
     for number, (initializer, values) in enumerate(documented.items()):
         table = client.create_table(f"t{number}", 33, 100, initializer=initializer)
         seed = xxh64_intdigest(table.name.encode())

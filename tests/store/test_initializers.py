@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from embedps import InvalidArgument, init
-from tests.support.placement import MASK, mix64
+from tests.support.placement import draws
 from tests.support.store import Store
 
 RANDOM = [init.Uniform(-1, 3), init.Normal(1, 2), init.TruncatedNormal(1, 2)]
@@ -51,15 +51,6 @@ def test_a_row_depends_on_seed_and_id_alone(initializer):
 )
 def test_constants(initializer, value):
     assert (fresh_rows(initializer, IDS) == value).all()
-
-
-def draws(seed, id_):
-    """Pairs in [0, 1) from SplitMix64."""
-    golden = 0x9E3779B97F4A7C15
-    state = mix64(mix64(id_ + golden) ^ seed)
-    while True:
-        state = state + golden & MASK
-        yield (mix64(state) >> 40) / 2**24, (mix64(state) & 0xFFFFFF) / 2**24
 
 
 def test_rows_are_splitmix64_and_the_polar_method():

@@ -1,6 +1,9 @@
-"""The documented placement rule in plain Python."""
+"""The documented placement rule, and the draws behind new rows, in plain Python."""
+
+import itertools
 
 MASK = 2**64 - 1
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def mix64(value):
@@ -18,6 +21,14 @@ def unmix64(bits):
     bits = bits * pow(0xBF58476D1CE4E5B9, -1, 2**64) & MASK
     bits ^= bits >> 30 ^ bits >> 60
     return bits - 2**64 if bits >> 63 else bits
+
+
+def draws(seed, id_):
+    """Pairs in [0, 1) from SplitMix64."""
+    stream = mix64(mix64(id_ + _GOLDEN) ^ seed)
+    for n in itertools.count(1):
+        bits = mix64(stream + n * _GOLDEN)
+        yield (bits >> 40) / 2**24, (bits & 0xFFFFFF) / 2**24
 
 
 def owner(id_, shards, index_num=None):
