@@ -43,7 +43,8 @@ class Backward:
         """Overwrite one flat array per shard."""
         sums = Blocks(blocks, self.routes.counts, self.fetched.tables.widths)
         for block in blocks:
-            block.fill(0)
+            # As bytes, NumPy hands it to memset.
+            block.view(np.uint8).fill(0)
         for use, gradient, _ in self._given:
             use.backward(sums, self.routes.where, gradient)
 
