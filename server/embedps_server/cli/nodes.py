@@ -95,6 +95,9 @@ def up(
     joinable = nodes > 0 and not ray_address
     if ray_port and not joinable:
         raise invalid("--ray-port is where nodes join: it needs --nodes, and no --ray-address")
+    # The variable may be set for a whole machine.
+    if join_token_file and not joinable and "EMBEDPS_JOIN_TOKEN_FILE" not in os.environ:
+        raise invalid("--join-token-file is what nodes join with: it needs --nodes, and no --ray-address")
     if ray_address and advertise:
         raise invalid("--advertise does not go with --ray-address: each node is known by its address in Ray")
     token = read_token(token_file)
