@@ -3,15 +3,15 @@ from pathlib import Path
 
 import pytest
 
-import embedps
 from embedps_server import LocalCluster
+from tests.support.clients import tidy_client
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_settings_from_outside():
     """A developer's own cluster must not be what the tests talk to."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("EMBEDPS_ADDRESS", "EMBEDPS_TOKEN", "EMBEDPS_CA_FILE"):
+        for name in ("EMBEDPS_ADDRESS", "EMBEDPS_TOKEN", "EMBEDPS_TOKEN_FILE", "EMBEDPS_CA_FILE"):
             patch.delenv(name, raising=False)
         yield
 
@@ -26,10 +26,8 @@ def cluster():
 def client(request, cluster, monkeypatch):
     # Tests make small calls, which would otherwise never go through shared memory.
     monkeypatch.setattr("embedps._transport.segments.LEAST_BYTES", 0)
-    with embedps.connect(cluster.address, transport=request.param) as connected:
+    with tidy_client(cluster.address, transport=request.param) as connected:
         yield connected
-        for table in connected.tables():
-            connected.drop_table(table.name)
 
 
 @pytest.fixture(scope="session")

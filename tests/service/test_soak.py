@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import embedps
+from tests.support.clients import tidy_client
 
 SECONDS = float(os.environ.get("EMBEDPS_SOAK_SECONDS", "9"))
 TRAINERS = 31
@@ -48,10 +49,8 @@ def read_slowly(address, start, stop):
 
 @pytest.fixture
 def client(cluster):
-    with embedps.connect(cluster.address) as connected:
+    with tidy_client(cluster.address) as connected:
         yield connected
-        for table in connected.tables():
-            connected.drop_table(table.name)
 
 
 @pytest.mark.timeout(SECONDS + 240)

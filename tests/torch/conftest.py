@@ -1,16 +1,14 @@
 import pytest
 import torch
 
-import embedps
+from tests.support.clients import tidy_client
 
 
 @pytest.fixture
 def client(cluster):
     """One transport only: the modules sit above it."""
-    with embedps.connect(cluster.address) as connected:
+    with tidy_client(cluster.address) as connected:
         yield connected
-        for table in connected.tables():
-            connected.drop_table(table.name)
 
 
 @pytest.fixture(autouse=True)

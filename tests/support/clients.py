@@ -1,0 +1,12 @@
+import contextlib
+
+import embedps
+
+
+@contextlib.contextmanager
+def tidy_client(address, **options):
+    """A client of a cluster that tests share. It drops every table when it is done."""
+    with embedps.connect(address, **options) as client:
+        yield client
+        for table in client.tables():
+            client.drop_table(table.name)
