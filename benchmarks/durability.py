@@ -18,7 +18,7 @@ from benchmarks.harness.bench import GB, GRPC, SHARED_MEMORY, Bench, Site
 from benchmarks.harness.figures import Figure, Target, at_least, at_most
 from benchmarks.harness.rounds import Contender, alternate, calling, training
 
-_SNAPSHOTS = 3
+_SNAPSHOTS = 5
 # Gives up on a snapshot that does not come, as on tiny tables.
 _MOST_STEPS = 1000
 _TURN = 20
@@ -96,12 +96,16 @@ def checkpoint(bench: Bench) -> Iterator[Figure]:
         ),
         "restore": calling(lambda: site.client.restore("kept"), before=lambda: _uncache(files)),
         "plain read": calling(lambda: _read(files, block), before=lambda: _uncache(files)),
+        "plain read, kept in memory": calling(
+            lambda: [np.fromfile(path, np.uint8) for path in files], before=lambda: _uncache(files)
+        ),
     }
     timings = bench.alternate(contenders, rounds=3, steps=1, warmup=1)
     yield Figure("size", size / GB, "GB")
     yield from timings.times()
     yield timings.speed_ratio("checkpoint", "plain write", at_least(0.5))
     yield timings.speed_ratio("restore", "plain read", at_least(0.5))
+    yield timings.speed_ratio("restore", "plain read, kept in memory")
 
 
 def _journal_cost(bench: Bench, transport: str) -> Iterator[Figure]:
@@ -109,7 +113,10 @@ def _journal_cost(bench: Bench, transport: str) -> Iterator[Figure]:
     workload = bench.workload
     sites = {name: bench.new_cluster(durability=name) for name in ("journal", "none")}
     contenders = {
-        name: partial(_with_aftermath, training(site.trainer(transport, workload), workload.batch))
+        name: partial(
+            _with_aftermath,
+            training(site.trainer(transport, workload, table=site.table(workload)), workload.batch),
+        )
         for name, site in sites.items()
     }
     (table,) = sites["journal"].client.tables()
@@ -137,6 +144,10 @@ def _journal_cost(bench: Bench, transport: str) -> Iterator[Figure]:
         spread=(ratios.min(), ratios.max()),
         note=f"{len(ratios) * _TURN} steps, {counts[-1]} snapshots per shard",
     )
+    # From the second snapshot on, the table is full and each snapshot overwrites an earlier one's file.
+    settled = slice(next((turn for turn, count in enumerate(counts) if count >= 2), 0), None)
+    steady = totals["journal"][settled].sum() / totals["none"][settled].sum()
+    yield Figure("the same, after the second snapshot", steady, "x", at_most(1.2))
     yield replace(timings.time_ratio("journal", "none"), note="by median step, which leaves snapshots out")
 
 

@@ -20,7 +20,7 @@ def many_tables(bench: Bench) -> Iterator[Figure]:
     share = replace(workload, capacity=workload.capacity // workload.features)
     workers = {}
     for transport in TRANSPORTS:
-        tables = [site.table(share).name for _ in range(workload.features)]
+        tables = [site.full_table(share).name for _ in range(workload.features)]
         group = bench.worker(f"{_VARIANTS}:FeatureGroup", site.connection(transport), tables, workload)
         workers[f"26 tables, {transport}"] = group
         workers[f"1 table, {transport}"] = site.trainer(transport, workload)
@@ -41,7 +41,8 @@ def mean_pooling(bench: Bench) -> Iterator[Figure]:
         for transport in TRANSPORTS
         for name, pooling in (("mean", "mean"), ("unpooled", None))
     }
-    timings = bench.alternate(contenders)
+    # Both fetch the same distinct rows, so the difference is small and takes many rounds to show.
+    timings = bench.alternate(contenders, rounds=31)
     yield from timings.times()
     for transport in TRANSPORTS:
         yield timings.time_ratio(f"mean, {transport}", f"unpooled, {transport}", Target("<", 1))

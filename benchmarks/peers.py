@@ -19,6 +19,7 @@ _CHECKED_ROWS = 2000
 _TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 5e-3
 
 _OURS = {transport: f"embedps, {transport}" for transport in (SHARED_MEMORY, GRPC, BFLOAT16)}
+_GROWING = "embedps, shared memory, from empty"
 # Our transport, the peer, and how many times its speed we aim for.
 _COMPARISONS = [
     (SHARED_MEMORY, "fbgemm", at_least(1.2)),
@@ -39,6 +40,7 @@ def reference_step(bench: Bench) -> Iterator[Figure]:
 
     site = bench.shared_cluster()
     entrants = {name: (site.trainer(transport, workload), batches) for transport, name in _OURS.items()}
+    entrants[_GROWING] = site.trainer(SHARED_MEMORY, workload, table=site.table(workload)), batches
     missing = {}
     with ThreadPoolExecutor(len(PEERS)) as pool:
         starts = {peer: pool.submit(start_peer, bench, key, workload) for key, peer in PEERS.items()}

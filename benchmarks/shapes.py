@@ -100,7 +100,7 @@ def trainers(bench: Bench) -> Iterator[Figure]:
     contenders: dict[str, Contender] = {}
     for transport in TRANSPORTS:
         for name, count in (("1 trainer", 1), ("4 trainers", 4)):
-            table = site.table(workload)
+            table = site.full_table(workload)
             workers = [site.trainer(transport, workload, table=table) for _ in range(count)]
             contenders[f"{name}, {transport}"] = partial(_together, workers, workload)
     timings = bench.alternate(contenders, rounds=5, steps=12, warmup=8)

@@ -122,6 +122,12 @@ class Site:
         self.fill(table, 0, rows)
         return table
 
+    def full_table(self, workload: Workload) -> embedps.Table:
+        """A table as it is after long service: its memory is taken, and every new id evicts a row."""
+        table, unused = self.table(workload), workload.features * workload.vocabulary
+        self.fill(table, unused, unused + round(1.02 * workload.capacity))
+        return table
+
     def fill(self, table: embedps.Table, start: int, stop: int) -> None:
         # Small calls leave no large buffers behind, which would blur figures on memory.
         size = self._bench.scaled(65_536)
@@ -136,8 +142,8 @@ class Site:
         table: embedps.Table | None = None,
         kind: str = "benchmarks.contenders.ours:Embedps",
     ) -> Worker:
-        """A worker that trains `table`, or a new one."""
-        name = (self.table(workload) if table is None else table).name
+        """A worker that trains `table`, or a new one that is full of other ids."""
+        name = (self.full_table(workload) if table is None else table).name
         return self._bench.worker(kind, self.connection(transport), name, workload, *args)
 
     def drop_tables(self) -> None:
