@@ -35,7 +35,7 @@ INITIALIZERS: dict[str, type[init.Initializer]] = {
 _NAMED_INITIALIZERS = ("zeros", "ones", "uniform", "normal")
 _OPTIONAL_COUNTS = {"capacity": 1, "index_num": 1, "export_history": 0}
 
-# The most that a shard spends on a row's hash bucket, stamps and place in the LRU order.
+# About the most that a shard spends on a row's hash bucket, stamps and place in the LRU order.
 ROW_OVERHEAD_BYTES = 60
 
 
@@ -85,7 +85,7 @@ class TableSpec:
 
     @property
     def row_bytes(self) -> int:
-        """The most memory that one resident row takes, optimizer state and index included."""
+        """About the most memory that a resident row takes, optimizer state and index included."""
         return 4 * (self._width + self.optimizer._state_width(self._width)) + ROW_OVERHEAD_BYTES
 
     @cached_property

@@ -12,7 +12,7 @@ from embedps._errors import CursorExpired, InvalidArgument, Unavailable
 from embedps._jit import Floats, Ints
 from embedps._limits import export_page_bytes
 from embedps._rows import Rows
-from embedps._spec import default_seed
+from embedps._spec import TableSpec, default_seed
 from embedps._transport.connection import Connection
 from embedps._transport.exchange import exchange
 from embedps._transport.part import Part
@@ -40,7 +40,7 @@ class _Export:
         self._scans: list[Scan | None] = [None] * shards
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> TableSpec:
         return self._connection.tables[self._incarnation].spec
 
     def _read_cursor(self, cursor: Any, shards: int) -> list[list[int]]:

@@ -10,6 +10,7 @@ from embedps._errors import CapacityExceeded, Unavailable
 from embedps._jit import Ints
 from embedps._transport.connection import Connection
 from embedps._transport.exchange import refresh_specs
+from embedps._wire.layout import split
 
 T = TypeVar("T")
 
@@ -46,12 +47,8 @@ def overflow(tables: TableSet, what: str, needed: Ints) -> CapacityExceeded | No
 
 def evicted_by_table(tables: TableSet, lists: Iterable[tuple[Any, Ints]]) -> list[Ints]:
     """Each table's evicted ids, as copies, from every shard's (lengths, ids)."""
-    pieces: list[list[Ints]] = [[] for _ in tables.specs]
-    for lengths, ids in lists:
-        start = 0
-        for piece, length in zip(pieces, lengths.tolist(), strict=True):
-            piece.append(ids[start : start + length])
-            start += length
+    by_shard = [split(ids, lengths.tolist()) for lengths, ids in lists]
     return [
-        np.concatenate(piece, dtype=spec.key_dtype) for piece, spec in zip(pieces, tables.specs, strict=True)
+        np.concatenate(pieces, dtype=spec.key_dtype)
+        for spec, *pieces in zip(tables.specs, *by_shard, strict=True)
     ]

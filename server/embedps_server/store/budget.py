@@ -5,6 +5,9 @@ from embedps._spec import spec_from_message
 from embedps.v1.control_pb2 import Change
 from embedps_server.store.state import ShardState
 
+# Only new rows are charged as they come, so the total, with erasures and queues, is read again this often.
+_MOST_CREDIT = 16 << 20
+
 
 class MemoryBudget:
     """Refuses growth before it is journalled. Recovery ignores it: what was acknowledged must load."""
@@ -25,7 +28,11 @@ class MemoryBudget:
         return self.limit - used - size
 
     def spend(self, state: ShardState, size: int) -> None:
-        self._credit = self._credit - size if size <= self._credit else max(self.check(state, size), 0)
+        self._credit = (
+            self._credit - size
+            if size <= self._credit
+            else min(max(self.check(state, size), 0), _MOST_CREDIT)
+        )
 
     def forget(self) -> None:
         """The tables changed in some other way than by `spend`."""

@@ -131,7 +131,9 @@ class Table:
     def remember(self, found: Found) -> None:
         """Keep the slots of a training lookup that has just been applied, for the push that follows."""
         if 0 < len(found.ids) <= _MOST_IDS_REMEMBERED:
-            self._recent = [(self.clock, found), *self._recent[: _LOOKUPS_REMEMBERED - 1]]
+            # A copy, or the ids would keep their whole request alive.
+            kept = found._replace(ids=found.ids.copy())
+            self._recent = [(self.clock, kept), *self._recent[: _LOOKUPS_REMEMBERED - 1]]
 
     def recall(self, ids: Ints, fence: int) -> Slots | None:
         """The slots that these very ids had at that fence. One that has changed hands since is fenced."""
