@@ -48,6 +48,7 @@ def test_a_capacity_below_one_row_per_shard_is_refused():
         plan_training(ratings, shards=2, capacity=1, epochs=None, seed=0)
 
 
+@pytest.mark.parametrize("client", ["auto"], indirect=True)
 def test_movielens(client, test_data):
     ratings = read_ratings(test_data / "ml-latest-small" / "ratings.csv")
     plan = plan_training(ratings, shards=2, capacity=None, epochs=None, seed=0)
