@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,11 @@ import pytest
 
 from embedps_server import LocalCluster
 from tests.support.clients import tidy_client
+
+
+def pytest_collection_finish():
+    # Or every full collection walks all of torch and Numba.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
