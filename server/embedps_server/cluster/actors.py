@@ -19,6 +19,7 @@ from .errors import ClusterError, error_kind
 from .placement import Site
 from .ray_node import PLAN_VARIABLE, SCRATCH_VARIABLE
 from .settings import COORDINATOR, ClusterSettings, NodeSettings, Plan, shard_name
+from .warm_up import load_kernels
 
 log = logging.getLogger("embedps")
 
@@ -95,6 +96,7 @@ class _Host:
         try:
             if not self._tried.is_set():
                 self._open_log()
+                load_kernels()
             self._server = self._create()
         except Exception as error:
             kind = error_kind(error)

@@ -3,6 +3,7 @@
 It runs as a process of its own, beside Ray's start, and takes its memory with it when it ends.
 """
 
+import gc
 import importlib
 import json
 import sys
@@ -32,7 +33,14 @@ def _announce_compiling() -> None:
 
 
 def load_kernels() -> None:
-    importlib.import_module("embedps_server.service.shard_server")
+    # Numba's modules are a great many objects that last for good. Collecting among them would slow
+    # the start, and later stall calls.
+    gc.disable()
+    try:
+        importlib.import_module("embedps_server.service.shard_server")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def main() -> None:
