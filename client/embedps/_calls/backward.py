@@ -45,6 +45,9 @@ class Backward:
         for block in blocks:
             # As bytes, NumPy hands it to memset.
             block.view(np.uint8).fill(0)
+        self._add_to(sums)
+
+    def _add_to(self, sums: Blocks) -> None:
         for use, gradient, _ in self._given:
             use.backward(sums, self.routes.where, gradient)
 
@@ -56,9 +59,7 @@ class Backward:
             np.zeros((counts[:, t].sum(), *spec.value_shape), np.float32)
             for t, spec in enumerate(tables.specs)
         ]
-        sums = Blocks(values, counts, tables.widths, by_table=True)
-        for use, gradient, _ in self._given:
-            use.backward(sums, self.routes.where, gradient)
+        self._add_to(Blocks(values, counts, tables.widths, by_table=True))
         cells = np.split(self.routes.ids, np.cumsum(counts.reshape(-1))[:-1])
         result = {}
         for table in self.tables:
