@@ -75,6 +75,12 @@ def float_pointer(_context: Any, address: Any) -> Any:
 
 
 @inline
+def indices(start: int, stop: int) -> range:
+    """A range that the compiler knows to be non-negative, so indexing by it needs no test for that."""
+    return range(np.uint32(start), np.uint32(stop))
+
+
+@inline
 def prefetch_item(array: NDArray[Any], index: int) -> None:
     prefetch(np.int64(array.ctypes.data) + index * array.strides[0])
 

@@ -25,8 +25,9 @@ def test_real_traces_give_the_counts_of_an_exact_lru(test_data, trace, batch, hi
 
 
 def longest_probe(store):
-    empty = np.flatnonzero(store.table.directory._buckets == 0)
-    return int(np.diff(empty).max())
+    """The most buckets that the search for an absent id can visit."""
+    last_visited = np.flatnonzero(store.table.directory._buckets["passed"] == 0)
+    return int(np.diff(last_visited).max())
 
 
 @pytest.mark.parametrize("admit_after", [1, 2])
@@ -39,7 +40,7 @@ def test_a_shard_that_evicts_for_long_neither_grows_nor_probes_further(admit_aft
         sizes.append(store.table.bytes)
     assert store.table.counters.evictions > 90 * 5000
     assert max(sizes[300:]) == max(sizes[:300])
-    assert longest_probe(store) < 200
+    assert longest_probe(store) < 10
 
 
 def test_memory_is_taken_as_rows_arrive():

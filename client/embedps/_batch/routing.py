@@ -9,17 +9,42 @@ from numpy.typing import NDArray
 
 from embedps._batch.table_set import TableSet
 from embedps._errors import InvalidArgument
-from embedps._jit import AHEAD, Ints, Mask, Slots, kernel, mix64, prefetch_item, reads, writes
+from embedps._jit import AHEAD, Ints, Mask, Slots, indices, inline, kernel, mix64, prefetch_item, reads, writes
 from embedps._limits import check_call_size
 from embedps._placement import owner
 from embedps._wire.layout import split
 
 NO_PADDING: Mask = np.empty(0, np.bool_)
+# Above every position.
+_UNUSED = 2**31 - 1
+
+
+@inline
+def _find_firsts(ids: Ints, padding: Mask, start: int, end: int, seen: Slots, where: Slots) -> None:
+    """For the ids in this span, where each first appears in it; -1 for padding."""
+    # Sized for this span alone, to stay in cache.
+    mask = 1
+    while mask < 2 * (end - start):
+        mask = 2 * mask + 1
+    for at in range(mask + 1):
+        seen[at] = _UNUSED
+    for i in indices(start, end):
+        where[i] = np.int64(mix64(ids[i])) & mask
+    for i in indices(start, end):
+        prefetch_item(seen, where[min(i + 2 * AHEAD, end - 1)])
+        if len(padding) and padding[i]:
+            where[i] = -1
+            continue
+        # A new id meets itself. So no branch asks whether it is new, which could not be predicted.
+        at, here = np.uint32(where[i]), np.int32(i)
+        while ids[np.uint32(min(seen[at], here))] != ids[i]:
+            at = np.uint32(at + 1 & mask)
+        seen[at] = where[i] = min(seen[at], here)
 
 
 @kernel(
     *(reads(np.int64), reads(np.bool_), reads(np.int64, 2), reads(np.int64, 2)),
-    *(writes(np.int32), writes(np.int64), writes(np.int32), writes(np.int32), writes(np.int64, 3)),
+    *(writes(np.int32), writes(np.int32), writes(np.int32), writes(np.int32), writes(np.int64, 3)),
 )
 def _dedupe(
     ids: Ints,
@@ -27,62 +52,58 @@ def _dedupe(
     ends: Ints,
     rules: Ints,
     seen: Slots,
-    firsts: Ints,
+    firsts: Slots,
     cells: Slots,
     where: Slots,
     counts: Ints,
 ) -> tuple[int, int]:
-    """Number each table's distinct ids in order of first appearance.
+    """Fill `where` with the position at which each id first appears among its table's.
 
-    Fills `firsts` with them, `cells` with their shard * tables + table, and `where` with each id's number.
+    Those positions go to `firsts` in order, and their shard * tables + table to `cells`.
     Returns how many there are, and the position of an id that is out of range, or -1.
     """
     _, shards, tables = counts.shape
     distinct = start = 0
     for table in range(tables):
         lowest, highest, mixed, size = rules[table, 0], rules[table, 1], rules[table, 2] != 0, rules[table, 3]
-        graded_end, end = ends[table, 0], ends[table, 1]
-        # Sized for this table alone, to stay in cache.
-        mask = 1
-        while mask < 2 * (end - start):
-            mask = 2 * mask + 1
-        for i in range(mask + 1):
-            seen[i] = -1
-        for i in range(start, end):
-            prefetch_item(seen, np.int64(mix64(ids[min(i + AHEAD, end - 1)])) & mask)
-            id_ = ids[i]
-            if len(padding) and padding[i]:
-                where[i] = -1
-                continue
-            at = np.int64(mix64(id_)) & mask
-            while seen[at] >= 0 and firsts[seen[at]] != id_:
-                at = at + 1 & mask
-            if seen[at] < 0:
-                if not lowest <= id_ <= highest:
-                    return distinct, i
-                shard = owner(id_, mixed, size, shards)
-                seen[at], firsts[distinct], cells[distinct] = distinct, id_, shard * tables + table
-                counts[0, shard, table] += 1
-                counts[1, shard, table] += i < graded_end
-                distinct += 1
-            where[i] = seen[at]
+        graded_end, end, earlier = ends[table, 0], ends[table, 1], distinct
+        _find_firsts(ids, padding, start, end, seen, where)
+        for i in indices(start, end):
+            firsts[distinct] = i
+            distinct += where[i] == i
+        for number in indices(earlier, distinct):
+            id_ = ids[firsts[number]]
+            if not lowest <= id_ <= highest:
+                return distinct, firsts[number]
+            shard = owner(id_, mixed, size, shards)
+            cells[number] = shard * tables + table
+            counts[0, shard, table] += 1
+            counts[1, shard, table] += firsts[number] < graded_end
         start = end
     return distinct, -1
 
 
-@kernel(reads(np.int64), writes(np.int32), writes(np.int64), writes(np.int32), writes(np.int64))
-def _partition(firsts: Ints, cells: Slots, counts: Ints, where: Slots, distinct: Ints) -> None:
-    """Sort `firsts` by cell into `distinct`, keeping their order. `cells` and `counts` are used up."""
+@kernel(
+    *(reads(np.int64), reads(np.int32), reads(np.int32)),
+    *(writes(np.int64), writes(np.int32), writes(np.int32), writes(np.int64)),
+)
+def _partition(
+    ids: Ints, firsts: Slots, cells: Slots, counts: Ints, places: Slots, where: Slots, distinct: Ints
+) -> None:
+    """Sort the first appearances by cell into `distinct`, keeping their order, and point `where` there.
+
+    `counts` is used up, and `places` is scratch that is longer than `ids`.
+    """
     start = 0
     for cell in range(len(counts)):
         counts[cell], start = start, start + counts[cell]
     for number in range(len(distinct)):
         place = counts[cells[number]]
         counts[cells[number]] += 1
-        distinct[place], cells[number] = firsts[number], place
+        distinct[place], places[firsts[number]] = ids[firsts[number]], place
+    places[-1] = -1
     for i in range(len(where)):
-        if where[i] >= 0:
-            where[i] = cells[where[i]]
+        where[i] = places[where[i]]
 
 
 @dataclass(slots=True)
@@ -116,7 +137,7 @@ def route(
     check_call_size(8 * count, tables.label)
     ends_array = np.array(ends or [(count, count)], np.int64)
     counts = np.zeros((2, tables.shards, len(tables.specs)), np.int64)
-    seen, firsts = np.empty(4 * count + 2, np.int32), np.empty(count, np.int64)
+    seen, firsts = np.empty(4 * count + 2, np.int32), np.empty(count, np.int32)
     cells, where = np.empty(count, np.int32), np.empty(count, np.int32)
     found, fault = _dedupe(ids, padding, ends_array, tables.rules, seen, firsts, cells, where, counts)
     if fault >= 0:
@@ -126,5 +147,5 @@ def route(
             f"table {spec.name!r}: expected ids from {lowest} to {highest}, got {ids[fault]}"
         )
     distinct = np.empty(found, np.int64)
-    _partition(firsts, cells, counts[0].flatten(), where, distinct)
+    _partition(ids, firsts, cells, counts[0].flatten(), seen, where, distinct)
     return Routes(distinct, counts[0], counts[1], where)

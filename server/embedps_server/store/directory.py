@@ -5,12 +5,13 @@ import numpy as np
 from embedps._jit import Ints, Slots
 from embedps_server.store import directory_kernels as kernels
 from embedps_server.store.arrays import enlarged, reserve
-from embedps_server.store.directory_kernels import ABSENT, ENTRY, TAIL, TOP
+from embedps_server.store.buckets import ABSENT, BUCKET, LANES
+from embedps_server.store.directory_kernels import ENTRY, TAIL, TOP
 
 # Places in a queue of twice this length still fit 32 bits.
 MAX_SLOTS = 1 << 29
-_MAX_LOAD = 0.65
-_LOAD_AFTER_GROWTH = 0.4
+# Shares of the hash's lanes in use. Beyond half, more and more buckets overflow.
+_MAX_LOAD, _LOAD_AFTER_GROWTH, _LOAD_WHEN_FULL = 0.6, 0.3, 0.5
 
 
 class Directory:
@@ -22,8 +23,8 @@ class Directory:
 
     def __init__(self, slots: int) -> None:
         self.size = 0
-        self.entries = reserve((slots,), ENTRY)
-        self._buckets = reserve((8,), np.uint64)
+        self.entries = reserve((max(slots, 1),), ENTRY)
+        self._buckets = reserve((1,), BUCKET)
         self._queue = reserve((8,), np.int32)
         self._marks = np.array([0, 0, 0, ABSENT], np.int64)
 
@@ -41,10 +42,10 @@ class Directory:
 
     def make_room(self, size: int, uses: int) -> None:
         """Prepare to hold `size` ids, and to refresh or insert `uses` of them."""
-        if size > _MAX_LOAD * len(self._buckets):
-            length = int(size / _LOAD_AFTER_GROWTH) + 1
-            buckets = reserve((length,), np.uint64)
-            kernels.rehash(self._buckets, buckets)
+        if size > _MAX_LOAD * LANES * len(self._buckets):
+            lanes = min(size / _LOAD_AFTER_GROWTH, len(self.entries) / _LOAD_WHEN_FULL)
+            buckets = reserve((int(lanes / LANES) + 1,), BUCKET)
+            kernels.rehash(self.entries[: self.top], buckets)
             self._buckets = buckets
         if self._marks[TAIL] + uses >= len(self._queue):
             # Half as many spare places as used ones keep the cost of compacting constant per use.

@@ -1,18 +1,22 @@
-"""The hash from id to slot, and the LRU queue.
-
-A bucket is 0 or `tag << 32 | slot + 1`, where the tag is 32 bits of the id's hash. The tag also fixes
-the bucket's home, so growing and deleting never look at ids. Probing is linear, and a deletion shifts
-its followers back: there are no tombstones to slow a shard that evicts for ever.
+"""A directory's loops over its hash, its entries and its LRU queue.
 
 The queue lists slots from least to most recently used. Using a slot blanks its old place and appends it.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from embedps._jit import AHEAD, Ints, Slots, inline, kernel, mix64, prefetch_item, reads, writes
+from embedps._jit import AHEAD, Ints, Slots, kernel, prefetch_item, reads, writes
+from embedps_server.store.buckets import (
+    ABSENT,
+    BUCKET,
+    Buckets,
+    Entries,
+    add,
+    discard,
+    guess,
+    prefetch_home,
+    search,
+)
 
 ENTRY = np.dtype(
     [
@@ -23,73 +27,25 @@ ENTRY = np.dtype(
         ("scans", np.uint32),  # Exports begun before the id took this slot.
     ]
 )
-ABSENT = -1
 # The fields of `marks`.
 HEAD, TAIL, TOP, FREE = range(4)
 
-Buckets = NDArray[np.uint64]
-# An array of ENTRY, whose fields kernels read as attributes.
-Entries = Any
-
-_LOW = np.uint64(0xFFFFFFFF)
-_HALF = np.uint64(32)
-_STRUCTURE = (writes(np.uint64), writes(ENTRY), writes(np.int32), writes(np.int64))
+_STRUCTURE = (writes(BUCKET), writes(ENTRY), writes(np.int32), writes(np.int64))
 
 
-@inline
-def _tag(id_: int) -> np.uint64:
-    # The low half, since the high half chose the shard and varies little within one.
-    return mix64(id_) & _LOW
-
-
-@inline
-def _home(buckets: Buckets, tag: np.uint64) -> np.int64:
-    return np.int64(tag * np.uint64(len(buckets)) >> _HALF)
-
-
-@inline
-def _next(buckets: Buckets, at: int) -> int:
-    return 0 if at + 1 == len(buckets) else at + 1
-
-
-@inline
-def _slot(bucket: np.uint64) -> np.int64:
-    return np.int64(bucket & _LOW) - 1
-
-
-@inline
-def _store(buckets: Buckets, bucket: np.uint64) -> None:
-    at = _home(buckets, bucket >> _HALF)
-    while buckets[at]:
-        at = _next(buckets, at)
-    buckets[at] = bucket
-
-
-@inline
-def _probe(buckets: Buckets, at: int, tag: np.uint64) -> int:
-    """The first bucket from `at` that is empty or has this tag."""
-    while buckets[at] and buckets[at] >> _HALF != tag:
-        at = _next(buckets, at)
-    return at
-
-
-@kernel(reads(np.uint64), reads(ENTRY), reads(np.int64), writes(np.int32))
+@kernel(reads(BUCKET), reads(ENTRY), reads(np.int64), writes(np.int32))
 def find(buckets: Buckets, entries: Entries, ids: Ints, slots: Slots) -> int:
-    """Fill `slots`, with ABSENT for unknown ids, and return how many those are."""
+    """Fill `slots`, with ABSENT for unknown ids, and return how many those are. There must be an entry."""
     count, absent = len(ids), 0
     # First by tag alone, so that the second pass knows which entries to fetch ahead.
     for i in range(count):
-        prefetch_item(buckets, _home(buckets, _tag(ids[min(i + 2 * AHEAD, count - 1)])))
-        tag = _tag(ids[i])
-        slots[i] = _slot(buckets[_probe(buckets, _home(buckets, tag), tag)])
+        prefetch_home(buckets, ids[min(i + 2 * AHEAD, count - 1)])
+        slots[i] = guess(buckets, ids[i])
     for i in range(count):
-        prefetch_item(entries, slots[min(i + 2 * AHEAD, count - 1)])
-        if slots[i] != ABSENT and entries[slots[i]].id != ids[i]:
-            tag = _tag(ids[i])
-            at = _probe(buckets, _home(buckets, tag), tag)
-            while buckets[at] and entries[_slot(buckets[at])].id != ids[i]:
-                at = _probe(buckets, _next(buckets, at), tag)
-            slots[i] = _slot(buckets[at])
+        prefetch_item(entries, slots[min(i + 4 * AHEAD, count - 1)])
+        confirmed = (slots[i] >= 0) & (entries[max(slots[i], 0)].id == ids[i])
+        if confirmed + (slots[i] == ABSENT) == 0:
+            slots[i] = search(buckets, entries, ids[i])
         absent += slots[i] == ABSENT
     return absent
 
@@ -97,15 +53,15 @@ def find(buckets: Buckets, entries: Entries, ids: Ints, slots: Slots) -> int:
 @kernel(writes(ENTRY), writes(np.int32), writes(np.int64), reads(np.int32))
 def refresh(entries: Entries, queue: Slots, marks: Ints, slots: Slots) -> None:
     """Make the present ones of `slots` the most recent, in order."""
-    count, tail = len(slots), marks[TAIL]
-    for i in range(count):
-        prefetch_item(entries, slots[min(i + 2 * AHEAD, count - 1)])
-        if slots[i] != ABSENT:
-            entry = entries[slots[i]]
-            queue[entry.place] = ABSENT
-            queue[tail] = slots[i]
-            entry.place = tail
-            tail += 1
+    start = tail = marks[TAIL]
+    for i in range(len(slots)):
+        queue[tail] = slots[i]
+        tail += slots[i] != ABSENT
+    for place in range(start, tail):
+        prefetch_item(entries, queue[min(place + 2 * AHEAD, tail - 1)])
+        entry = entries[queue[place]]
+        queue[entry.place] = ABSENT
+        entry.place = place
     marks[TAIL] = tail
 
 
@@ -132,19 +88,8 @@ def remove(buckets: Buckets, entries: Entries, queue: Slots, marks: Ints, slots:
         entry.id = marks[FREE]
         marks[FREE] = slots[i]
     for i in range(count):
-        prefetch_item(buckets, _home(buckets, _tag(ids[min(i + AHEAD, count - 1)])))
-        hole = _home(buckets, _tag(ids[i]))
-        while _slot(buckets[hole]) != slots[i]:
-            hole = _next(buckets, hole)
-        at = _next(buckets, hole)
-        while buckets[at]:
-            home = _home(buckets, buckets[at] >> _HALF)
-            # A bucket moves back unless its home lies after the hole, going round from hole to it.
-            stays = (home > hole) + (home <= at) + (at < hole) == 2
-            buckets[hole] = buckets[at]
-            hole = hole if stays else at
-            at = _next(buckets, at)
-        buckets[hole] = 0
+        prefetch_home(buckets, ids[min(i + 2 * AHEAD, count - 1)])
+        discard(buckets, ids[i], slots[i])
 
 
 @kernel(*_STRUCTURE, reads(np.int64), np.int64, np.int64, writes(np.int32))
@@ -161,7 +106,7 @@ def insert(
     """Give each of `ids`, none of them present, a slot as the most recent."""
     count = len(ids)
     for i in range(count):
-        prefetch_item(buckets, _home(buckets, _tag(ids[min(i + AHEAD, count - 1)])))
+        prefetch_home(buckets, ids[min(i + 2 * AHEAD, count - 1)])
         if marks[FREE] == ABSENT:
             slot = marks[TOP]
             marks[TOP] += 1
@@ -176,15 +121,16 @@ def insert(
         entry.place = marks[TAIL]
         queue[marks[TAIL]] = slot
         marks[TAIL] += 1
-        _store(buckets, _tag(ids[i]) << _HALF | np.uint64(slot + 1))
+        add(buckets, ids[i], slot)
         slots[i] = slot
 
 
-@kernel(reads(np.uint64), writes(np.uint64))
-def rehash(old: Buckets, new: Buckets) -> None:
-    for i in range(len(old)):
-        if old[i]:
-            _store(new, old[i])
+@kernel(reads(ENTRY), writes(BUCKET))
+def rehash(entries: Entries, buckets: Buckets) -> None:
+    for slot in range(len(entries)):
+        prefetch_home(buckets, entries[min(slot + 2 * AHEAD, len(entries) - 1)].id)
+        if entries[slot].place != ABSENT:
+            add(buckets, entries[slot].id, slot)
 
 
 @kernel(writes(ENTRY), reads(np.int32), writes(np.int64), writes(np.int32))

@@ -3,7 +3,8 @@
 import numpy as np
 
 from embedps._jit import AHEAD, Floats, Ints, Slots, kernel, prefetch_item, prefetch_row, reads, writes
-from embedps_server.store.directory_kernels import ABSENT, ENTRY, Entries
+from embedps_server.store.buckets import ABSENT, Entries
+from embedps_server.store.directory_kernels import ENTRY
 
 
 @kernel(reads(np.float32, 2), reads(np.int32), writes(np.float32, 2))
