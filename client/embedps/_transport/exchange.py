@@ -28,6 +28,7 @@ def exchange(
 
     If a table's spec has changed and no shard has been touched, `start_over` plans the call again.
     """
+    _try_streams(parts, deadline)
     while waiting := [part for part in parts if part.reply is None]:
         results = connection.at_once(lambda part: part.send(deadline, connection.relocate), waiting)
         failed = [
@@ -58,6 +59,16 @@ def exchange(
         return finish()
     finally:
         _release(parts)
+
+
+def _try_streams(parts: Sequence[Part], deadline: float) -> None:
+    """The usual way, all from this thread. It leaves most of the time for the attempts that may follow."""
+    timeout = (deadline - time.monotonic()) / 4
+    for part in parts:
+        if part.reply is None:
+            part.begin(timeout)
+    for part in parts:
+        part.collect()
 
 
 def _resume(connection: Connection, what: str, parts: Sequence[Part], finish: Callable[[], T]) -> T:

@@ -1,11 +1,13 @@
 """The client's side of one shard: its channel, its session and its shared memory."""
 
 import threading
+from functools import partial
 from typing import Any
 
 from embedps._jit import Bytes
 from embedps._transport.channel import Metadata, open_channel
 from embedps._transport.segments import SegmentPool
+from embedps._transport.streams import StreamPool
 from embedps._wire.chunks import assemble, cut
 from embedps._wire.framing import unpack
 from embedps.v1 import shard_pb2, shard_pb2_grpc
@@ -50,6 +52,12 @@ class Link:
         self._unary: dict[str, Any] = {
             each.name: channel.unary_unary(f"/{_SERVICE.full_name}/{each.name}") for each in _SERVICE.methods
         }
+        self.streams = {
+            method: StreamPool(
+                partial(channel.stream_stream(f"/{_SERVICE.full_name}/{method}Stream"), metadata=self._metadata)
+            )
+            for method in ("Lookup", "Push")
+        }
         self._chunked: Any = channel.stream_stream(f"/{_SERVICE.full_name}/Chunked")
         self._stub = shard_pb2_grpc.ShardStub(channel)
         self._channel, self.address = channel, address
@@ -79,6 +87,8 @@ class Link:
         return self._stub.OpenSegment(shard_pb2.OpenSegmentRequest(size=size), timeout, self._metadata)
 
     def close(self) -> None:
+        for pool in self.streams.values():
+            pool.close()
         self._channel.close()
         if self.segments is not None:
             self.segments.reset()

@@ -1,18 +1,20 @@
 """One shard's share of one call, from its buffers to its reply."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import grpc
-import numpy as np
 
 from embedps._errors import OutcomeUnknown, Unavailable
+from embedps._jit import Bytes
 from embedps._limits import MAX_MESSAGE_BYTES
 from embedps._transport import segments
 from embedps._transport.link import Link, Session
 from embedps._transport.retry import until
 from embedps._transport.status import is_refusal
-from embedps._wire.framing import pack, unpack
+from embedps._transport.streams import Stream, StreamPool
+from embedps._wire.framing import Payload, pack, unpack
 from embedps._wire.layout import Arrays
 from embedps._wire.records import CallLayouts
 from embedps.v1 import shard_pb2
@@ -26,6 +28,8 @@ class Part:
 
     _session: Session | None = None
     _sequence = 0
+    _payload: Payload | None = None
+    _begun: tuple[StreamPool, Stream] | None = None
     released = False
 
     def __init__(
@@ -45,42 +49,82 @@ class Part:
         self._segment = None
         if link.segments is not None and size + reply_bytes >= segments.LEAST_BYTES:
             self._segment = link.segments.take(size + reply_bytes, deadline)
-        self._data = np.empty(size, np.uint8) if self._segment is None else self._segment.memory[:size]
+        if self._segment is None:
+            self._payload = Payload(size)
+            self._data = self._payload.data
+        else:
+            self._data = self._segment.memory[:size]
         self.columns = layouts.request.place(sizes, self._data, request.call.columns)
+        self._least_seconds = (size + reply_bytes) / _SLOWEST_BYTES_PER_SECOND
         # Whether an attempt went out that the shard did not refuse.
         self.maybe_applied = False
         self.reply: Any = None
         self.reply_columns: Arrays = []
 
+    def begin(self, timeout: float) -> None:
+        """Send on a stream without waiting, if that is possible. `collect` must follow."""
+        pool, session = self.link.streams.get(self._method), self._session or self.link.session
+        if pool is None or (self._changes and session is None):
+            return
+        if self._least_seconds < timeout and not self._chunked() and (stream := pool.take(timeout)):
+            self._begun = pool, stream
+            stream.send(b"".join(self._pack(session)))
+
+    def collect(self) -> None:
+        """Wait for the reply to `begin`. If there is none, `send` repeats the call and finds out why."""
+        if self._begun is None:
+            return
+        (pool, stream), self._begun = self._begun, None
+        try:
+            raw = stream.receive()
+        except grpc.RpcError as failure:
+            stream.close()
+            with suppress(Unavailable):
+                self._failed(failure)
+        except ValueError:  # Another thread has closed the channel.
+            pass
+        else:
+            if raw is not None:
+                self._read(raw)
+                pool.give_back(stream, self.reply.last)
+
     def send(self, deadline: float, between: Callable[[], None]) -> None:
-        least = (len(self._data) + self._reply_bytes) / _SLOWEST_BYTES_PER_SECOND
-        until(deadline, self.link.where, self._attempt, between, least)
-        self._close_ticket()
+        until(deadline, self.link.where, self._attempt, between, self._least_seconds)
 
     def _attempt(self, timeout: float) -> None:
-        call, segment, size = self.request.call, self._segment, len(self._data)
-        if self._changes and self._session is None:
-            self._session = self.link.current_session(call.cluster, timeout)
-            self._sequence = self._session.issue(call.ticket)
-        if segment is not None:
-            segment.turn += 1
-            shared = call.shared
-            shared.segment, shared.turn = segment.number, segment.turn
-            shared.request_size = shared.reply_offset = size
-        chunked = segment is None and max(size, self._reply_bytes) > MAX_MESSAGE_BYTES
+        session = self._session
+        if self._changes and session is None:
+            session = self.link.current_session(self.request.call.cluster, timeout)
         try:
-            raw = self.link.send(
-                self._method, pack(self.request, None if segment else self._data), chunked, timeout
-            )
+            raw = self.link.send(self._method, self._pack(session), self._chunked(), timeout)
         except grpc.RpcError as failure:
             self._failed(failure)
             raise
+        self._read(raw)
+
+    def _chunked(self) -> bool:
+        return self._segment is None and max(len(self._data), self._reply_bytes) > MAX_MESSAGE_BYTES
+
+    def _pack(self, session: Session | None) -> list[Any]:
+        request, segment = self.request, self._segment
+        if self._changes and self._session is None and session is not None:
+            self._session, self._sequence = session, session.issue(request.call.ticket)
+        if segment is None:
+            return pack(request, self._data) if self._payload is None else self._payload.pack(request)
+        segment.turn += 1
+        shared = request.call.shared
+        shared.segment, shared.turn = segment.number, segment.turn
+        shared.request_size = shared.reply_offset = len(self._data)
+        return pack(request, None)
+
+    def _read(self, raw: bytes | Bytes) -> None:
         self.maybe_applied = True
         reply, data = unpack(shard_pb2.Reply, raw)
-        if segment is not None and not len(data):
-            data = segment.memory[size:]
-        self.reply_columns = self._layouts.reply.read(reply.columns, data, len(call.tables))
+        if self._segment is not None and not len(data):
+            data = self._segment.memory[len(self._data) :]
+        self.reply_columns = self._layouts.reply.read(reply.columns, data, len(self.request.call.tables))
         self.reply = reply
+        self._close_ticket()
 
     def _failed(self, failure: Any) -> None:
         # The shard may yet act on this attempt, so its segment is never used again. The request's bytes

@@ -469,8 +469,11 @@ class Reply(_message.Message):
     COLUMNS_FIELD_NUMBER: _builtins.int
     FENCES_FIELD_NUMBER: _builtins.int
     SCAN_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The columns' bytes, unless the call used shared memory."""
+    last: _builtins.bool
+    """In a stream of calls: the shard has too many open, and reads no further request from this one."""
     @_builtins.property
     def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]:
         """The reply's record."""
@@ -490,10 +493,11 @@ class Reply(_message.Message):
         columns: _abc.Iterable[Global___Column] | None = ...,
         fences: _abc.Iterable[_builtins.int] | None = ...,
         scan: Global___Scan | None = ...,
+        last: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["scan", b"scan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "data", b"data", "fences", b"fences", "scan", b"scan"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "data", b"data", "fences", b"fences", "last", b"last", "scan", b"scan"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -62,6 +62,16 @@ class ShardStub:
                 request_serializer=embedps_dot_v1_dot_shard__pb2.PushRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_shard__pb2.Reply.FromString,
                 _registered_method=True)
+        self.LookupStream = channel.stream_stream(
+                '/embedps.v1.Shard/LookupStream',
+                request_serializer=embedps_dot_v1_dot_shard__pb2.LookupRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_shard__pb2.Reply.FromString,
+                _registered_method=True)
+        self.PushStream = channel.stream_stream(
+                '/embedps.v1.Shard/PushStream',
+                request_serializer=embedps_dot_v1_dot_shard__pb2.PushRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_shard__pb2.Reply.FromString,
+                _registered_method=True)
         self.Put = channel.unary_unary(
                 '/embedps.v1.Shard/Put',
                 request_serializer=embedps_dot_v1_dot_shard__pb2.PutRequest.SerializeToString,
@@ -143,6 +153,20 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LookupStream(self, request_iterator, context):
+        """Any number of Lookups, answered in turn, at less cost than a call each. A refusal ends the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PushStream(self, request_iterator, context):
+        """The same for Push.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Put(self, request, context):
         """Request: ids (list), values (rows, float32, finite). Reply: evicted (list).
         """
@@ -181,7 +205,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Chunked(self, request_iterator, context):
-        """Any call above that answers with Reply, cut into pieces: for messages over 16 MiB.
+        """Any call above that answers with one Reply, cut into pieces: for messages over 16 MiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -216,6 +240,16 @@ def add_ShardServicer_to_server(servicer, server):
             ),
             'Push': grpc.unary_unary_rpc_method_handler(
                     servicer.Push,
+                    request_deserializer=embedps_dot_v1_dot_shard__pb2.PushRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_shard__pb2.Reply.SerializeToString,
+            ),
+            'LookupStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.LookupStream,
+                    request_deserializer=embedps_dot_v1_dot_shard__pb2.LookupRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_shard__pb2.Reply.SerializeToString,
+            ),
+            'PushStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.PushStream,
                     request_deserializer=embedps_dot_v1_dot_shard__pb2.PushRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_shard__pb2.Reply.SerializeToString,
             ),
@@ -352,6 +386,60 @@ class Shard:
             request,
             target,
             '/embedps.v1.Shard/Push',
+            embedps_dot_v1_dot_shard__pb2.PushRequest.SerializeToString,
+            embedps_dot_v1_dot_shard__pb2.Reply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LookupStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/embedps.v1.Shard/LookupStream',
+            embedps_dot_v1_dot_shard__pb2.LookupRequest.SerializeToString,
+            embedps_dot_v1_dot_shard__pb2.Reply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PushStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/embedps.v1.Shard/PushStream',
             embedps_dot_v1_dot_shard__pb2.PushRequest.SerializeToString,
             embedps_dot_v1_dot_shard__pb2.Reply.FromString,
             options,

@@ -102,9 +102,10 @@ class _TokenCheck(grpc.ServerInterceptor):
 class Host:
     """Listens only from `start` on: until then clients are refused at once, and try again."""
 
-    def __init__(self, listener: Listener, security: Security) -> None:
+    def __init__(self, listener: Listener, security: Security, streams: int = 0) -> None:
+        """`streams` is how many calls may stay open beside the others."""
         self._server = grpc.server(
-            ThreadPoolExecutor(THREADS, thread_name_prefix="embedps-rpc"),
+            ThreadPoolExecutor(THREADS + streams, thread_name_prefix="embedps-rpc"),
             interceptors=[_TokenCheck(security.token)] if security.token else [],
             options=_OPTIONS,
             maximum_concurrent_rpcs=MAX_CALLS_IN_FLIGHT,

@@ -1,5 +1,6 @@
 """The Shard service: bytes in, a call on the shard, bytes out."""
 
+import itertools
 import os
 import threading
 import time
@@ -7,13 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from embedps._errors import InvalidArgument, Unavailable
 from embedps._jit import Bytes
 from embedps._limits import MAX_CALL_BYTES, MAX_MESSAGE_BYTES
 from embedps._wire.chunks import assemble, cut
-from embedps._wire.framing import pack, unpack
+from embedps._wire.framing import Payload, pack, unpack
 from embedps._wire.layout import Arrays, Layout
 from embedps.v1 import shard_pb2
 from embedps_server.durability.shard import Shard
@@ -21,6 +20,7 @@ from embedps_server.service.config import ShardConfig
 from embedps_server.service.hosting import THREADS, takes_bytes
 from embedps_server.service.metrics import CallMetrics
 from embedps_server.service.segments import Segments
+from embedps_server.service.streams import Streams
 from embedps_server.store import calls
 from embedps_server.store.image import counters_of
 from embedps_server.store.row_call import RowCall
@@ -35,13 +35,17 @@ class _ReplyBuffer:
 
     def __init__(self, reply: shard_pb2.Reply, shared: Bytes | None) -> None:
         self._reply, self._shared = reply, shared
-        self.inline: Bytes | None = None
+        self._inline: Payload | None = None
 
     def allocate(self, layout: Layout, sizes: Sequence[int]) -> Arrays:
         size, buffer = layout.size(sizes), self._shared
         if buffer is None or size > len(buffer):
-            buffer = self.inline = np.empty(size, np.uint8)
+            self._inline = Payload(size)
+            buffer = self._inline.data
         return layout.place(sizes, buffer, self._reply.columns)
+
+    def pack(self) -> list[Any]:
+        return pack(self._reply, None) if self._inline is None else self._inline.pack(self._reply)
 
 
 class _Quota:
@@ -71,24 +75,36 @@ def _unary(kind: type[RowCall]) -> Callable[..., bytes]:
     return method
 
 
+def _streamed(kind: type[RowCall]) -> Callable[..., Iterator[bytes]]:
+    def method(self: "RowsService", raws: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        with self.streams.keep(context) as kept:
+            for raw in raws if kept else itertools.islice(raws, 1):
+                yield b"".join(self._serve(kind, raw, MAX_MESSAGE_BYTES, last=not kept))
+
+    return method
+
+
 class RowsService:
     def __init__(self, config: ShardConfig, shard: Shard, segments: Segments, metrics: CallMetrics) -> None:
         self._config, self._shard, self._segments, self._metrics = config, shard, segments, metrics
+        self.streams = Streams()
         # The requests being assembled take about as much as the largest allowed.
         self._chunked_threads, self._chunked_bytes = _Quota(MAX_CHUNKED_CALLS), _Quota(MAX_CALL_BYTES)
 
     Lookup = _unary(calls.Lookup)
     Push = _unary(calls.Push)
+    LookupStream = _streamed(calls.Lookup)
+    PushStream = _streamed(calls.Push)
     Put = _unary(calls.Put)
     Erase = _unary(calls.Erase)
     Contains = _unary(calls.Contains)
     Clear = _unary(calls.Clear)
     Export = _unary(calls.Export)
 
-    def _serve(self, kind: type[RowCall], raw: bytes | Bytes, reply_limit: int) -> list[Any]:
+    def _serve(self, kind: type[RowCall], raw: bytes | Bytes, reply_limit: int, last: bool = False) -> list[Any]:
         began = time.perf_counter()
         request, data = unpack(kind.request_type, raw)
-        reply = shard_pb2.Reply()
+        reply = shard_pb2.Reply(last=last)
         if request.call.HasField("shared"):
             with self._segments.use(request.call.shared) as (data, room):
                 request.call.ClearField("shared")
@@ -100,7 +116,7 @@ class RowsService:
             buffer = _ReplyBuffer(reply, None)
             ids = self._shard.serve(kind, request, data, reply, buffer.allocate, reply_limit)
         self._metrics.observe(kind.method, time.perf_counter() - began, ids)
-        return pack(reply, buffer.inline)
+        return buffer.pack()
 
     def Chunked(self, raws: Iterator[bytes], _context: Any) -> Iterator[bytes]:
         # The thread is counted before the first chunk, which may never come.

@@ -14,6 +14,7 @@ from embedps_server.service.metrics import CallMetrics, serve_metrics, shard_met
 from embedps_server.service.process import default_memory_budget, keep_freed_pages
 from embedps_server.service.rows_service import RowsService
 from embedps_server.service.segments import Segments
+from embedps_server.service.streams import MAX_STREAMS
 
 # Shared memory may take this share of the memory budget, on top of it.
 _SHARED_MEMORY_SHARE = 8
@@ -47,7 +48,7 @@ class ShardServer:
             self._calls = CallMetrics()
             self._rows = RowsService(config, self._shard, segments, self._calls)
             stack.callback(serve_metrics(config.listener, self._metrics))
-            host = Host(config.listener, config.security)
+            host = Host(config.listener, config.security, MAX_STREAMS)
             host.start(
                 [
                     (shard_pb2.DESCRIPTOR.services_by_name["Shard"], self._rows),
@@ -56,6 +57,7 @@ class ShardServer:
                 ]
             )
             stack.callback(host.stop)
+            stack.callback(self._rows.streams.close)
             self._running = stack.pop_all()
 
     def _metrics(self) -> Iterator[Metric]:
