@@ -106,14 +106,13 @@ class DirectCluster:
             columns += [[0], []]
         elif rows is not None:
             columns.append(np.ravel(rows))
-        layout = getattr(layouts_for([(DIM,)]), kind.method.lower()).request
-        sizes = list(map(len, columns))
-        data, replied = np.empty(layout.size(sizes), np.uint8), []
-        for target, column in zip(layout.place(sizes, data, call.columns), columns, strict=True):
+        plan = getattr(layouts_for([(DIM,)]), kind.method.lower()).request.plan(list(map(len, columns)))
+        data, replied = np.empty(plan.size, np.uint8), []
+        for target, column in zip(plan.place(data, call), columns, strict=True):
             target[:] = column
 
         def allocate(layout, sizes):
-            replied.extend(layout.place(sizes, np.empty(layout.size(sizes), np.uint8), reply.columns))
+            replied.extend(layout.plan(sizes).place(np.empty(layout.size(sizes), np.uint8), reply))
             return replied
 
         reply = shard_pb2.Reply()

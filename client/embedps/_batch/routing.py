@@ -119,7 +119,7 @@ class Routes:
 
     def by_shard(self, column: NDArray[Any]) -> list[NDArray[Any]]:
         """Cut an array that lines up with `ids`."""
-        return split(column, self.counts.sum(axis=1).tolist())
+        return split(column, map(sum, self.counts.tolist()))
 
     def only(self, kept: Mask) -> "Routes":
         """Without the ids that `kept` leaves out: `where` treats them as padding."""

@@ -65,7 +65,7 @@ def fetch(connection: Connection, wanted: Sequence[Wanted], train: bool, wrap: C
     parts = _parts(connection, tables, routes, training, reinit, deadline, what)
 
     def finish() -> T:
-        blocks, fences = [NO_ROWS] * tables.shards, np.zeros_like(routes.counts)
+        blocks, fences = [NO_ROWS] * tables.shards, np.zeros(routes.counts.shape, np.int64)
         scored = any(use.input.scores is not None for use in uses)
         for part in parts:
             block = widen(part.reply_columns[0])

@@ -28,6 +28,7 @@ class Part:
 
     _session: Session | None = None
     _sequence = 0
+    _segment: segments.Segment | None
     _payload: Payload | None = None
     _begun: tuple[StreamPool, Stream] | None = None
     released = False
@@ -45,8 +46,8 @@ class Part:
     ) -> None:
         self.link, self._method, self.request, self._layouts = link, method, request, layouts
         self._changes, self._reply_bytes = changes, reply_bytes
-        size = layouts.request.size(sizes)
-        self._segment = None
+        plan = layouts.request.plan(sizes)
+        size, self._segment = plan.size, None
         if link.segments is not None and size + reply_bytes >= segments.LEAST_BYTES:
             self._segment = link.segments.take(size + reply_bytes, deadline)
         if self._segment is None:
@@ -54,7 +55,7 @@ class Part:
             self._data = self._payload.data
         else:
             self._data = self._segment.memory[:size]
-        self.columns = layouts.request.place(sizes, self._data, request.call.columns)
+        self.columns = plan.place(self._data, request.call)
         self._least_seconds = (size + reply_bytes) / _SLOWEST_BYTES_PER_SECOND
         # Whether an attempt went out that the shard did not refuse.
         self.maybe_applied = False

@@ -38,11 +38,11 @@ class _ReplyBuffer:
         self._inline: Payload | None = None
 
     def allocate(self, layout: Layout, sizes: Sequence[int]) -> Arrays:
-        size, buffer = layout.size(sizes), self._shared
-        if buffer is None or size > len(buffer):
-            self._inline = Payload(size)
+        plan, buffer = layout.plan(sizes), self._shared
+        if buffer is None or plan.size > len(buffer):
+            self._inline = Payload(plan.size)
             buffer = self._inline.data
-        return layout.place(sizes, buffer, self._reply.columns)
+        return plan.place(buffer, self._reply)
 
     def pack(self) -> list[Any]:
         return pack(self._reply, None) if self._inline is None else self._inline.pack(self._reply)

@@ -132,7 +132,7 @@ class Table:
         """Keep the slots of a training lookup that has just been applied, for the push that follows."""
         if 0 < len(found.ids) <= _MOST_IDS_REMEMBERED:
             # A copy, or the ids would keep their whole request alive.
-            kept = found._replace(ids=found.ids.copy())
+            kept = Found(found.ids.copy(), found.slots, found.absent)
             self._recent = [(self.clock, kept), *self._recent[: _LOOKUPS_REMEMBERED - 1]]
 
     def recall(self, ids: Ints, fence: int) -> Slots | None:
