@@ -58,7 +58,8 @@ def refresh(entries: Entries, queue: Slots, marks: Ints, slots: Slots) -> None:
         queue[tail] = slots[i]
         tail += slots[i] != ABSENT
     for place in range(start, tail):
-        prefetch_item(entries, queue[min(place + 2 * AHEAD, tail - 1)])
+        prefetch_item(entries, queue[min(place + 4 * AHEAD, tail - 1)])
+        prefetch_item(queue, entries[queue[min(place + 2 * AHEAD, tail - 1)]].place)
         entry = entries[queue[place]]
         queue[entry.place] = ABSENT
         entry.place = place
