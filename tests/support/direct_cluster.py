@@ -117,6 +117,7 @@ class DirectCluster:
 
         reply = shard_pb2.Reply()
         self.shards[shard].serve(kind, request, data, reply, allocate)
+        self.shards[shard].finish()
         return [column.tolist() for column in replied]
 
     def tables(self):

@@ -44,7 +44,9 @@ class Store:
         """Each part is (ids, gradients, fence)."""
         parts = [Gradients(np.array(ids, np.int64), self._shaped(rows), fence) for ids, rows, fence in parts]
         parts = [part._replace(slots=self.table.recall(part.ids, part.fence)) for part in parts]
-        return self.table.push(parts, self.table.spec.optimizer.lr if lr is None else lr)
+        update = self.table.accept(parts)
+        self.table.step(update, self.table.spec.optimizer.lr if lr is None else lr)
+        return update.applied, update.stale
 
     def _shaped(self, rows):
         return np.array(rows, np.float32).reshape(-1, self.table.width)

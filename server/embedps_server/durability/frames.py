@@ -62,11 +62,14 @@ class FrameWriter:
 
     def append(self, kind: int, message: bytes = b"", data: Bytes = NO_DATA) -> None:
         header = _FRAME_HEADER.pack(kind, len(message), len(data), checksum(data.data, checksum(message)))
+        self.release_if_due()
+        disk.write(self.fd, [_sealed(header, self.size), message, data], self.size)
+        self.size += HEADER_BYTES + len(message) + len(data)
+
+    def release_if_due(self) -> None:
         if self.size >= self._next_release:
             page_cache.release(self.fd, self.size)
             self._next_release = self.size + page_cache.WINDOW_BYTES
-        disk.write(self.fd, [_sealed(header, self.size), message, data], self.size)
-        self.size += HEADER_BYTES + len(message) + len(data)
 
     def close(self) -> None:
         os.close(self.fd)

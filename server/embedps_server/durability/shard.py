@@ -4,9 +4,9 @@ import logging
 import os
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from embedps._errors import DataLoss, InvalidArgument, Unavailable
 from embedps._jit import Bytes
@@ -23,11 +23,29 @@ from embedps_server.service.config import ShardConfig
 from embedps_server.store.budget import MemoryBudget, staging_bytes
 from embedps_server.store.calls import CALLS, Clear
 from embedps_server.store.row_call import Allocate, RowCall
+from embedps_server.store.sessions import Outcome
 from embedps_server.store.state import ShardState
 from embedps_server.store.table import Table
 
+T = TypeVar("T")
+
 _log = logging.getLogger("embedps")
 _JOURNALLED = {call.kind: call for call in CALLS if call.kind}
+
+
+def _apply(call: RowCall) -> Outcome:
+    outcome = call.apply()
+    call.state.sessions.remember(call.request.call.ticket, outcome)
+    return outcome
+
+
+def _journalled(apply: Callable[[], T]) -> T:
+    """Apply a record. If memory runs out halfway, only a replay gives the right state."""
+    try:
+        return apply()
+    except Exception as error:
+        _log.exception("a journalled record failed")
+        halt(repr(error))
 
 
 class Shard:
@@ -46,6 +64,8 @@ class Shard:
         self._control = Turns()
         self._staged: tuple[int, dict[int, Table], Work] | None = None
         self._closed = False
+        # The last call, if it has been applied only as far as its reply needed.
+        self._unfinished: RowCall | None = None
         # None until the first table is created, and after a loss; `lost` then says why.
         self.state: ShardState | None = None
         self.lost = 'it restarted with durability "none"'
@@ -89,7 +109,8 @@ class Shard:
             kind = _JOURNALLED[frame.kind]
             call = kind(state, kind.request_type.FromString(frame.message), frame.data)
             call.prepare(lambda _size: None)
-            state.sessions.remember(call.request.call.ticket, call.apply())
+            _apply(call)
+            call.finish()
 
     def _check_open(self) -> None:
         """A call can outlast `close`, and must not take the state's absence for a loss."""
@@ -107,13 +128,23 @@ class Shard:
             self.journal.append(kind, message.SerializeToString(), *data)
 
     @contextmanager
-    def _journalled(self) -> Iterator[None]:
-        """Around applying a record. If memory runs out halfway, only a replay gives the right state."""
-        try:
+    def _exclusive(self) -> Iterator[None]:
+        """The lock, and a state that has every journalled call in it."""
+        with self._lock:
+            self._finish()
             yield
-        except Exception as error:
-            _log.exception("a journalled record failed")
-            halt(repr(error))
+
+    def _finish(self) -> None:
+        call, self._unfinished = self._unfinished, None
+        if call is not None:
+            _journalled(call.finish)
+            self.journal.maintain(call.state, changed=isinstance(call, Clear))
+
+    def finish(self) -> None:
+        """Do now what `serve` left for after the reply. Otherwise the state's next user does it first."""
+        if self._unfinished is not None:
+            with self._lock:
+                self._finish()
 
     def serve(
         self,
@@ -125,7 +156,7 @@ class Shard:
         reply_limit: int = MAX_CALL_BYTES,
     ) -> int:
         """Answer one call for rows, and return its number of ids. Nobody else may write to `data`."""
-        with self._lock:
+        with self._exclusive():
             state = self._held()
             call = kind(state, request, data)
             if call.reply_bytes > reply_limit:
@@ -135,29 +166,26 @@ class Shard:
                 )
             outcome = None
             if call.changes:
-                ticket = request.call.ticket
-                outcome = state.sessions.recall(ticket)
+                outcome = state.sessions.recall(request.call.ticket)
                 if outcome is not None:
                     call.check_repeat(outcome)
                 else:
                     call.prepare(lambda size: self.budget.spend(state, size))
                     self._append(kind.kind, request, data)
-                    with self._journalled():
-                        outcome = call.apply()
-                        state.sessions.remember(ticket, outcome)
+                    outcome = _journalled(lambda: _apply(call))
+                    self._unfinished = call
             call.reply(outcome, reply, allocate)
-            self.journal.snapshot_if_due(state, changed=kind is Clear)
             return sum(map(len, call.ids))
 
     def register(self, cluster: int) -> shard_pb2.RegisterReply:
-        with self._lock:
+        with self._exclusive():
             state = self._held()
             state.check_cluster(cluster)
             # Random, so that a shard that lost its state never gives out a number that is still in use.
             reply = shard_pb2.RegisterReply(session=secrets.randbits(64))
             self._append(REGISTER, reply)
             state.sessions.register(reply.session)
-            self.journal.snapshot_if_due(state)
+            self.journal.maintain(state)
             return reply
 
     def stage(self, change: Change) -> Work:
@@ -168,7 +196,7 @@ class Shard:
             state = self.state or self._state_after_loss(change)
             self._check_change(state, change, change.revision - 1)
             if state is self.state:
-                with self._lock:
+                with self._exclusive():
                     self.journal.check_present()
 
             def afford(size: int) -> None:
@@ -176,7 +204,7 @@ class Shard:
 
             afford(staging_bytes(state, change))
             tables, work = self.parts.load(change, afford)
-            with self._lock:
+            with self._exclusive():
                 self._check_open()
                 if self.state is None:
                     if self._durable:
@@ -215,7 +243,7 @@ class Shard:
                     self._commit(state, change)
                 except DataLoss as error:
                     _log.error("shard %d has lost its state: %s", state.index, error)
-                    with self._lock:
+                    with self._exclusive():
                         self.state, self.lost = None, str(error)
                     return Work()
             self._check_change(state, change, change.revision)
@@ -226,16 +254,15 @@ class Shard:
     def _commit(self, state: ShardState, change: Change) -> None:
         self._check_change(state, change, change.revision - 1)
         restored = self._restored(change)
-        with self._lock:
+        with self._exclusive():
             self._check_open()
             install = state.prepare(change, restored)
             self._append(COMMIT, change)
-            with self._journalled():
-                install()
+            _journalled(install)
             self.budget.forget()
             if self._durable:
                 self._count_kept(change)
-                self.journal.snapshot_if_due(state, changed=True)
+                self.journal.maintain(state, changed=True)
 
     def _restored(self, change: Change) -> dict[int, Table]:
         if self._staged is not None and self._staged[0] == change.id:
@@ -264,13 +291,13 @@ class Shard:
     def write_checkpoint(self, request: WriteCheckpointRequest) -> Work:
         if not request.tables:
             return Work()
-        with self._control.take(), self.parts.writing(request.files) as draft, self._lock:
+        with self._control.take(), self.parts.writing(request.files) as draft, self._exclusive():
             state = self._held()
             state.check_cluster(request.cluster)
             return draft([state.table(incarnation) for incarnation in request.tables])
 
     def close(self, snapshot: bool = True) -> None:
-        with self._lock:
+        with self._exclusive():
             self._closed = True
             if snapshot and self.state is not None:
                 self.journal.snapshot(self.state)

@@ -70,7 +70,9 @@ class _Quota:
 def _unary(kind: type[RowCall]) -> Callable[..., bytes]:
     @takes_bytes
     def method(self: "RowsService", raw: bytes, _context: Any) -> bytes:
-        return b"".join(self._serve(kind, raw, MAX_MESSAGE_BYTES))
+        reply = self._serve(kind, raw, MAX_MESSAGE_BYTES)
+        self._shard.finish()
+        return b"".join(reply)
 
     return method
 
@@ -80,6 +82,7 @@ def _streamed(kind: type[RowCall]) -> Callable[..., Iterator[bytes]]:
         with self.streams.keep(context) as kept:
             for raw in raws if kept else itertools.islice(raws, 1):
                 yield b"".join(self._serve(kind, raw, MAX_MESSAGE_BYTES, last=not kept))
+                self._shard.finish()
 
     return method
 
@@ -128,7 +131,9 @@ class RowsService:
                 )
             with self._chunked_bytes.share(min(first.size, MAX_CALL_BYTES)):
                 kind = _BY_METHOD[first.method]
-                yield from cut(self._serve(kind, assemble(first.size, data, raws), MAX_CALL_BYTES))
+                reply = self._serve(kind, assemble(first.size, data, raws), MAX_CALL_BYTES)
+                self._shard.finish()
+                yield from cut(reply)
 
     def Register(self, request: shard_pb2.RegisterRequest, _context: Any) -> shard_pb2.RegisterReply:
         return self._shard.register(request.cluster)

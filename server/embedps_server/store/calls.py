@@ -113,11 +113,14 @@ class Push(RowCall):
                 raise InvalidArgument(f"table {table.spec.name!r} is not trainable")
 
     def apply(self) -> Outcome:
-        counts = [
-            table.push(parts, self._rates.get(table.info.incarnation, table.spec.optimizer.lr))
-            for table, parts in self._parts.items()
-        ]
-        return Outcome(self.kind, list(map(sum, zip(*counts, strict=True))), NO_IDS)
+        self._updates = {table: table.accept(parts) for table, parts in self._parts.items()}
+        updates = self._updates.values()
+        counts = [sum([each.applied for each in updates]), sum([each.stale for each in updates])]
+        return Outcome(self.kind, counts, NO_IDS)
+
+    def finish(self) -> None:
+        for table, update in self._updates.items():
+            table.step(update, self._rates.get(table.info.incarnation, table.spec.optimizer.lr))
 
 
 class Put(RowCall):

@@ -2,6 +2,7 @@
 
 Constructing a call checks its form. `prepare` checks it against the rows and reserves memory. Neither
 changes anything; `apply` then cannot fail. `reply` answers from the outcome, for a repeat too.
+`finish` is the part of applying that the reply need not wait for; it must precede the state's next use.
 """
 
 from collections.abc import Callable, Sequence
@@ -98,6 +99,9 @@ class RowCall:
 
     def apply(self) -> Outcome:
         raise NotImplementedError
+
+    def finish(self) -> None:
+        pass
 
     def reply(self, outcome: Any, message: shard_pb2.Reply, allocate: Allocate) -> None:
         """By default the outcome's numbers are the reply's columns."""

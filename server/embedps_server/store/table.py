@@ -54,6 +54,15 @@ class Gradients(NamedTuple):
     slots: Slots | None = None
 
 
+class Update(NamedTuple):
+    """One gradient per slot, and how many distinct ids they reach and miss."""
+
+    slots: Slots
+    gradients: Floats
+    applied: int
+    stale: int
+
+
 class Table:
     """Ids that come in are distinct, and rows are (ids, width) float32: callers have checked.
 
@@ -197,8 +206,8 @@ class Table:
         self.counters.evictions += count
         return evicted
 
-    def push(self, parts: Sequence[Gradients], lr: float) -> tuple[int, int]:
-        """Apply the sum of `parts` once per id. Returns how many distinct ids were applied, and fenced."""
+    def accept(self, parts: Sequence[Gradients]) -> Update:
+        """Fence `parts` and sum them by id. `step` must follow before the table is used again."""
         self.clock += 1
         slots = [self.find(part.ids).slots if part.slots is None else part.slots for part in parts]
         applied = 0
@@ -211,9 +220,11 @@ class Table:
         else:
             targets, gradients, stale = _sum_parts(parts, slots)
             applied = len(targets)
-        self._step(lr, self.values, self.state, targets, gradients)
         self.counters.stale_gradients += stale
-        return applied, stale
+        return Update(targets, gradients, applied, stale)
+
+    def step(self, update: Update, lr: float) -> None:
+        self._step(lr, self.values, self.state, update.slots, update.gradients)
 
     def erase(self, ids: Ints) -> int:
         slots, _ = self.directory.find(ids)
