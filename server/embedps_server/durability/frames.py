@@ -66,8 +66,8 @@ class FrameWriter:
         disk.write(self.fd, [_sealed(header, self.size), message, data], self.size)
         self.size += HEADER_BYTES + len(message) + len(data)
 
-    def release_if_due(self) -> None:
-        if self.size >= self._next_release:
+    def release_if_due(self, sooner_by: int = 0) -> None:
+        if self.size + sooner_by >= self._next_release:
             page_cache.release(self.fd, self.size)
             self._next_release = self.size + page_cache.WINDOW_BYTES
 

@@ -176,10 +176,13 @@ class Journal:
             except disk.SyncFailed as error:
                 halt(f"{writer.path}: {error.strerror}")
 
-    def maintain(self, state: ShardState, changed: bool = False) -> None:
-        """Free written pages and take a snapshot, if due. `changed` says that the state may have shrunk."""
+    def release_pages(self) -> None:
+        """Free written pages now, if an append would soon have to."""
         if self._writer is not None:
-            self._writer.release_if_due()
+            self._writer.release_if_due(sooner_by=page_cache.WINDOW_BYTES // 4)
+
+    def snapshot_if_due(self, state: ShardState, changed: bool = False) -> None:
+        """`changed` says that the state may have shrunk since the last look."""
         if self._backlog < self._next_check and not changed:
             return
         limit = max(int(JOURNAL_RATIO * state.bytes), MIN_JOURNAL_BYTES)

@@ -21,7 +21,7 @@ from embedps_server.durability.parts import Parts, load_kept
 from embedps_server.durability.turns import Turns
 from embedps_server.service.config import ShardConfig
 from embedps_server.store.budget import MemoryBudget, staging_bytes
-from embedps_server.store.calls import CALLS, Clear
+from embedps_server.store.calls import CALLS, Clear, Push
 from embedps_server.store.row_call import Allocate, RowCall
 from embedps_server.store.sessions import Outcome
 from embedps_server.store.state import ShardState
@@ -138,7 +138,10 @@ class Shard:
         call, self._unfinished = self._unfinished, None
         if call is not None:
             _journalled(call.finish)
-            self.journal.maintain(call.state, changed=isinstance(call, Clear))
+            # A push has used the pause after its reply for the optimizer.
+            if not isinstance(call, Push):
+                self.journal.release_pages()
+            self.journal.snapshot_if_due(call.state, changed=isinstance(call, Clear))
 
     def finish(self) -> None:
         """Do now what `serve` left for after the reply. Otherwise the state's next user does it first."""
@@ -185,7 +188,7 @@ class Shard:
             reply = shard_pb2.RegisterReply(session=secrets.randbits(64))
             self._append(REGISTER, reply)
             state.sessions.register(reply.session)
-            self.journal.maintain(state)
+            self.journal.snapshot_if_due(state)
             return reply
 
     def stage(self, change: Change) -> Work:
@@ -262,7 +265,7 @@ class Shard:
             self.budget.forget()
             if self._durable:
                 self._count_kept(change)
-                self.journal.maintain(state, changed=True)
+                self.journal.snapshot_if_due(state, changed=True)
 
     def _restored(self, change: Change) -> dict[int, Table]:
         if self._staged is not None and self._staged[0] == change.id:
