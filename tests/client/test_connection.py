@@ -88,6 +88,29 @@ def test_a_forked_copy_advises_spawn_and_the_parent_goes_on(table):
 
 
 @one_transport
+def test_forking_between_and_during_calls_harms_neither_process(table):
+    script = """
+        import os, tempfile
+        with tempfile.TemporaryFile() as complaints:
+            os.dup2(complaints.fileno(), 2)
+            for step in range(20):
+                lookup = table.lookup(range(10))
+                pushed = table.push_gradient_async(lookup, lookup.embeddings * 0 + 1)
+                if step % 2:
+                    pushed.result()
+                if not (child := os.fork()):
+                    os._exit(0)
+                assert os.waitpid(child, 0)[1] == 0
+                pushed.result()
+            complaints.seek(0)
+            print(complaints.read().count(b"skipping fork"))
+    """
+    # gRPC says so whenever a fork finds a thread inside it. A stream that is just ending may still be.
+    assert int(run_with(table, script)) <= 2
+    assert (table.get_values() == -20).all()
+
+
+@one_transport
 def test_calls_still_work_once_the_main_thread_has_ended(table):
     script = """
         import atexit, threading

@@ -207,12 +207,16 @@ def test_disk_use_stays_within_a_multiple_of_the_state(monkeypatch):
             most = max(most, folder_bytes(folder))
             rename(*paths)
 
+        def settle():
+            with shard._exclusive():
+                shard.journal.wait()
+
         monkeypatch.setattr(disk, "rename", measure_and_rename)
         for _ in range(200):
             table.push_gradient(table.lookup(random.integers(1 << 40, size=4000)), np.ones((4000, DIM)))
-            shard.journal.wait()
+            settle()
         assert client.status().shards[0].snapshots >= 3
         assert most <= 4 * table.stats().bytes
 
         client.drop_table("t")
-        wait_until(lambda: shard.journal.wait() or folder_bytes(folder) < 10_000)
+        wait_until(lambda: settle() or folder_bytes(folder) < 10_000)

@@ -52,7 +52,10 @@ def fail(error):
 @pytest.mark.usefixtures("_halting_raises")
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
-    [(os, "fsync", OSError(errno.EIO, "Input/output error")), (Table, "push", MemoryError())],
+    [
+        (os, "fsync", OSError(errno.EIO, "Input/output error")),
+        *[(Table, name, MemoryError()) for name in ("accept", "step")],
+    ],
 )
 def test_a_failed_fsync_or_apply_stops_the_shard_and_the_retry_counts_once(tmp_path, owner, name, error):
     with filled(tmp_path / "sound", "fsync") as cluster:

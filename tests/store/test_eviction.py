@@ -57,3 +57,23 @@ def test_a_forgotten_sighting_never_admits_an_id_early():
     assert len(store.table) == 0
     store.train([0, 199_999])
     assert store.order() == [199_999]
+
+
+def unmixed(bits):
+    """The id that SplitMix64's finalizer turns into these bits."""
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        bits = (bits ^ bits >> shift ^ bits >> 2 * shift) * pow(factor, -1, 2**64) % 2**64
+    return bits - 2**64 * (bits >= 2**63)
+
+
+def test_ids_that_share_their_bucket_and_tag_keep_their_own_rows():
+    store = Store(1, capacity=100)
+    # The last bucket, so that they also spill over the table's end.
+    ids = [unmixed(number << 40 | 0xFFFFFFFF) for number in range(300)]
+    for start in range(0, 300, 20):
+        store.put(ids[start : start + 20], range(start + 1, start + 21))
+        resident = range(max(start - 80, 0), start + 20)
+        assert store.read(ids).tolist() == [[i + 1 if i in resident else 0] for i in range(300)]
+    assert store.table.directory._buckets["passed"][-1] > 50
+    assert store.erase(ids) == 100
+    assert not store.table.directory._buckets["passed"].any()

@@ -11,8 +11,8 @@ import pytest
 
 import embedps
 from embedps import optim
-from embedps._transport.link import Link
 from embedps.v1 import shard_pb2
+from embedps_server.service.rows_service import RowsService
 from tests.support.bare import columns_of
 from tests.support.placement import ids_on
 from tests.support.servers import Servers
@@ -34,14 +34,14 @@ def segments_of(*pids):
 @pytest.fixture
 def message_sizes(monkeypatch):
     """Of every request for rows that a client sends, with its reply."""
-    sizes, send = [], Link.send
+    sizes, serve = [], RowsService._serve
 
-    def measured(self, method, pieces, *arguments):
-        reply = send(self, method, pieces, *arguments)
-        sizes.append(sum(map(len, pieces)) + len(reply))
+    def measured(self, kind, raw, *arguments):
+        reply = serve(self, kind, raw, *arguments)
+        sizes.append(len(raw) + sum(map(len, reply)))
         return reply
 
-    monkeypatch.setattr(Link, "send", measured)
+    monkeypatch.setattr(RowsService, "_serve", measured)
     return sizes
 
 

@@ -9,7 +9,19 @@ from numpy.typing import NDArray
 
 from embedps._batch.table_set import TableSet
 from embedps._errors import InvalidArgument
-from embedps._jit import AHEAD, Ints, Mask, Slots, indices, inline, kernel, mix64, prefetch_item, reads, writes
+from embedps._jit import (
+    AHEAD,
+    Ints,
+    Mask,
+    Slots,
+    indices,
+    inline,
+    kernel,
+    mix64,
+    prefetch_item,
+    reads,
+    writes,
+)
 from embedps._limits import check_call_size
 from embedps._placement import owner
 from embedps._wire.layout import split
@@ -26,8 +38,8 @@ def _find_firsts(ids: Ints, padding: Mask, start: int, end: int, seen: Slots, wh
     mask = 1
     while mask < 2 * (end - start):
         mask = 2 * mask + 1
-    for at in range(mask + 1):
-        seen[at] = _UNUSED
+    for i in range(mask + 1):
+        seen[i] = _UNUSED
     for i in indices(start, end):
         where[i] = np.int64(mix64(ids[i])) & mask
     for i in indices(start, end):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from embedps._errors import DataLoss, Error, NotFound, SpecChanged, Unavailable
 from embedps._transport.connection import Connection
+from embedps._transport.forks import traffic
 from embedps._transport.link import Link
 from embedps._transport.part import Part
 from embedps._transport.retry import until
@@ -30,7 +31,8 @@ def exchange(
     """
     _try_streams(parts, deadline)
     while waiting := [part for part in parts if part.reply is None]:
-        results = connection.at_once(lambda part: part.send(deadline, connection.relocate), waiting)
+        with traffic:
+            results = connection.at_once(lambda part: part.send(deadline, connection.relocate), waiting)
         failed = [
             (part.link, error) for part, error in zip(waiting, results, strict=True) if error is not None
         ]
@@ -64,11 +66,12 @@ def exchange(
 def _try_streams(parts: Sequence[Part], deadline: float) -> None:
     """The usual way, all from this thread. It leaves most of the time for the attempts that may follow."""
     timeout = (deadline - time.monotonic()) / 4
-    for part in parts:
-        if part.reply is None:
-            part.begin(timeout)
-    for part in parts:
-        part.collect()
+    with traffic:
+        for part in parts:
+            if part.reply is None:
+                part.begin(timeout)
+        for part in parts:
+            part.collect()
 
 
 def _resume(connection: Connection, what: str, parts: Sequence[Part], finish: Callable[[], T]) -> T:

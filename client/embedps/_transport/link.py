@@ -6,6 +6,7 @@ from typing import Any
 
 from embedps._jit import Bytes
 from embedps._transport.channel import Metadata, open_channel
+from embedps._transport.forks import traffic
 from embedps._transport.segments import SegmentPool
 from embedps._transport.streams import StreamPool
 from embedps._wire.chunks import assemble, cut
@@ -54,7 +55,9 @@ class Link:
         }
         self.streams = {
             method: StreamPool(
-                partial(channel.stream_stream(f"/{_SERVICE.full_name}/{method}Stream"), metadata=self._metadata)
+                partial(
+                    channel.stream_stream(f"/{_SERVICE.full_name}/{method}Stream"), metadata=self._metadata
+                )
             )
             for method in ("Lookup", "Push")
         }
@@ -84,7 +87,8 @@ class Link:
         return self._stub.GetStatus(shard_pb2.GetStatusRequest(tables=tables), timeout, self._metadata)
 
     def _open_segment(self, size: int, timeout: float) -> shard_pb2.OpenSegmentReply:
-        return self._stub.OpenSegment(shard_pb2.OpenSegmentRequest(size=size), timeout, self._metadata)
+        with traffic:
+            return self._stub.OpenSegment(shard_pb2.OpenSegmentRequest(size=size), timeout, self._metadata)
 
     def close(self) -> None:
         for pool in self.streams.values():

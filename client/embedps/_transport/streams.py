@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from embedps._transport.forks import traffic
+
 # A stream takes new calls for this long at most, so that an idle client soon holds no thread of a shard.
 _MOST_SECONDS = 2.0
 _PAUSE_AFTER_LAST = 5.0
@@ -25,6 +27,7 @@ class Stream:
         self._expires, self._retires = now + timeout, now + min(timeout / 4, _MOST_SECONDS)
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies = start(_until_idle(self._requests), timeout)
+        traffic.watch(self._replies)
 
     def suits(self, timeout: float) -> bool:
         now = time.monotonic()

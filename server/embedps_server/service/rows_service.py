@@ -81,7 +81,7 @@ def _streamed(kind: type[RowCall]) -> Callable[..., Iterator[bytes]]:
     def method(self: "RowsService", raws: Iterator[bytes], context: Any) -> Iterator[bytes]:
         with self.streams.keep(context) as kept:
             for raw in raws if kept else itertools.islice(raws, 1):
-                yield b"".join(self._serve(kind, raw, MAX_MESSAGE_BYTES, last=not kept))
+                yield b"".join(self._serve(kind, raw, MAX_MESSAGE_BYTES, not kept))
                 self._shard.finish()
 
     return method
@@ -104,7 +104,9 @@ class RowsService:
     Clear = _unary(calls.Clear)
     Export = _unary(calls.Export)
 
-    def _serve(self, kind: type[RowCall], raw: bytes | Bytes, reply_limit: int, last: bool = False) -> list[Any]:
+    def _serve(
+        self, kind: type[RowCall], raw: bytes | Bytes, reply_limit: int, last: bool = False
+    ) -> list[Any]:
         began = time.perf_counter()
         request, data = unpack(kind.request_type, raw)
         reply = shard_pb2.Reply(last=last)

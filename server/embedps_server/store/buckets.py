@@ -22,7 +22,8 @@ ABSENT = -1
 ELSEWHERE = -2
 
 # Arrays of BUCKET and of the directory's entries, whose fields kernels read as attributes.
-Buckets = Entries = Any
+Buckets = Any
+Entries = Any
 
 
 @intrinsic
@@ -49,7 +50,7 @@ def _lowest_bit(_context: Any, bits: Any) -> Any:
 
 @inline
 def _lanes_with(buckets: Buckets, at: int, tag: int) -> int:
-    return np.int64(_equal_bytes(np.int64(buckets.ctypes.data) + 64 * at, tag)) & (1 << LANES) - 1
+    return np.int64(_equal_bytes(np.int64(buckets.ctypes.data) + 64 * at, tag)) & (1 << LANES) - 1  # type: ignore[return-value]
 
 
 @inline
