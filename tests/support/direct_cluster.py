@@ -112,7 +112,8 @@ class DirectCluster:
             target[:] = column
 
         def allocate(layout, sizes):
-            replied.extend(layout.plan(sizes).place(np.empty(layout.size(sizes), np.uint8), reply))
+            its_plan = layout.plan(sizes)
+            replied.extend(its_plan.place(np.empty(its_plan.size, np.uint8), reply))
             return replied
 
         reply = shard_pb2.Reply()

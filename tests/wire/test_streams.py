@@ -1,5 +1,7 @@
 """Lookups and pushes on streams that stay open, and the work that follows their replies."""
 
+import contextlib
+import gc
 import threading
 from collections import Counter
 
@@ -10,6 +12,7 @@ import pytest
 import embedps
 from embedps._transport import streams
 from embedps._transport.link import Link
+from embedps._transport.part import Part
 from embedps._wire.framing import Payload
 from embedps.v1 import shard_pb2
 from embedps_server.durability.shard import Shard
@@ -92,7 +95,7 @@ def test_a_shard_with_no_thread_to_spare_serves_plain_calls(servers, shard, tabl
         released.set()
 
 
-def test_a_silent_shard_does_not_cost_another_its_confirmation(servers):
+def test_a_silent_shard_does_not_cost_another_its_confirmation(servers, plain_calls):
     released, service = threading.Event(), servers.shards[0]._rows
     with embedps.connect(servers.address, timeout=2) as client:
         table, serve = sums_table(client), service._serve
@@ -101,8 +104,47 @@ def test_a_silent_shard_does_not_cost_another_its_confirmation(servers):
         with pytest.raises(embedps.Unavailable) as failure:
             add(table, 1, lookup)
         released.set()
-        assert failure.value.shards == (0,)
+        assert (failure.value.shards, plain_calls["Push"]) == ((0,), 0)
         assert (failure.value.retry().applied, sums(table)) == (len(IDS), [1])
+
+
+def test_a_refusal_is_sent_once_and_its_buffers_need_no_collector(servers, table, plain_calls):
+    def refuse(*_arguments):
+        raise embedps.CapacityExceeded("no room")
+
+    def parts():
+        return sum(type(each) is Part for each in gc.get_objects())
+
+    servers.shards[0]._rows._serve = refuse
+    gc.collect()
+    before = parts()
+    gc.disable()
+    try:
+        for _ in range(10):
+            with contextlib.suppress(embedps.CapacityExceeded):
+                table.lookup(IDS)
+                pytest.fail("it was not refused")
+        wait_until(lambda: parts() <= before, timeout=5)
+    finally:
+        gc.enable()
+    assert plain_calls == {}
+
+
+def test_a_process_that_can_start_no_thread_makes_plain_calls(servers, plain_calls, monkeypatch):
+    start = threading.Thread.start
+
+    def start_unless_in_the_client(thread):
+        if threading.current_thread() is threading.main_thread():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with embedps.connect(servers.address) as client, monkeypatch.context() as patch:
+        table = sums_table(client)
+        patch.setattr(threading.Thread, "start", start_unless_in_the_client)
+        add(table, 1)
+        patch.undo()
+        add(table, 1)
+        assert (sums(table), plain_calls["Push"]) == ([2], 2)
 
 
 def through_a_checkpoint(client, table, _servers):

@@ -17,7 +17,7 @@ from embedps._limits import check_call_size
 from embedps._transport.connection import Connection
 from embedps._transport.exchange import exchange
 from embedps._transport.part import Part
-from embedps._wire.precision import widen
+from embedps._wire.precision import ROW_DTYPES, widen
 from embedps.v1 import shard_pb2
 
 T = TypeVar("T")
@@ -137,13 +137,13 @@ def _parts(
     ids, values = routes.by_shard(routes.ids), (routes.counts @ tables.widths).tolist()
     check_call_size(8 * len(routes.ids) + 4 * sum(values), what)
     fresh = [routes.ids[:0]] * tables.shards if reinit is None else reinit.by_shard(reinit.ids)
-    parts = []
+    parts, value_bytes = [], ROW_DTYPES[connection.settings.wire_dtype].itemsize
     for shard in shards_with([len(a) + len(b) for a, b in zip(ids, fresh, strict=True)]):
         request, counts = tables.request(shard_pb2.LookupRequest, shard), training[shard].tolist()
         request.training.extend(counts)
         request.row_dtype = connection.settings.wire_dtype
         sizes = (lists, len(ids[shard]), lists, len(fresh[shard]))
-        reply_bytes = layouts.reply.size((values[shard], lists, sum(counts)))
+        reply_bytes = value_bytes * values[shard] + 4 * lists + 8 * sum(counts) + 192
         changes = any(counts) or len(fresh[shard]) > 0
         part = Part(
             connection.links[shard], "Lookup", request, layouts, sizes, reply_bytes, changes, deadline

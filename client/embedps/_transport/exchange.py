@@ -31,8 +31,7 @@ def exchange(
     """
     _try_streams(parts, deadline)
     while waiting := [part for part in parts if part.reply is None]:
-        with traffic:
-            results = connection.at_once(lambda part: part.send(deadline, connection.relocate), waiting)
+        results = connection.at_once(lambda part: part.send(deadline, connection.relocate), waiting)
         failed = [
             (part.link, error) for part, error in zip(waiting, results, strict=True) if error is not None
         ]
@@ -64,12 +63,11 @@ def exchange(
 
 
 def _try_streams(parts: Sequence[Part], deadline: float) -> None:
-    """The usual way, all from this thread. It leaves most of the time for the attempts that may follow."""
-    timeout = (deadline - time.monotonic()) / 4
+    """The usual way, all from this thread."""
     with traffic:
         for part in parts:
             if part.reply is None:
-                part.begin(timeout)
+                part.begin(deadline)
         for part in parts:
             part.collect()
 

@@ -1,6 +1,7 @@
 """Keeps gRPC still while the process forks, as a data loader does for its workers.
 
-If any thread is inside gRPC at that moment, the child may abort before it runs a line of its own.
+If any thread is inside gRPC at that moment, the child may abort before it runs a line of its own. Calls for
+rows are held back; those to the coordinator, and for a status, are too rare to be worth it.
 """
 
 import os
@@ -54,7 +55,8 @@ class _Traffic:
 
     def _resume(self) -> None:
         with self._changed:
-            self._forks -= 1
+            # Python runs this even if `_pause` was interrupted.
+            self._forks = max(self._forks - 1, 0)
             self._changed.notify_all()
 
 

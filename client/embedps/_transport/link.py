@@ -69,11 +69,12 @@ class Link:
         return f"shard {self.index} at {self.address}"
 
     def send(self, method: str, pieces: list[Any], chunked: bool, timeout: float) -> bytes | Bytes:
-        if not chunked:
-            return self._unary[method](b"".join(pieces), timeout, self._metadata)
-        replies = self._chunked(cut(pieces, method), timeout, self._metadata)
-        first, data = unpack(shard_pb2.Chunk, next(replies))
-        return assemble(first.size, data, replies)
+        with traffic:
+            if not chunked:
+                return self._unary[method](b"".join(pieces), timeout, self._metadata)
+            replies = self._chunked(cut(pieces, method), timeout, self._metadata)
+            first, data = unpack(shard_pb2.Chunk, next(replies))
+            return assemble(first.size, data, replies)
 
     def current_session(self, cluster: int, timeout: float) -> Session:
         session = self.session

@@ -1,7 +1,7 @@
 """One shard's share of one call, from its buffers to its reply."""
 
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -11,7 +11,7 @@ from embedps._jit import Bytes
 from embedps._limits import MAX_MESSAGE_BYTES
 from embedps._transport import segments
 from embedps._transport.link import Link, Session
-from embedps._transport.retry import until
+from embedps._transport.retry import first_allowance, until
 from embedps._transport.status import is_refusal
 from embedps._transport.streams import Stream, StreamPool
 from embedps._wire.framing import Payload, pack, unpack
@@ -59,35 +59,31 @@ class Part:
         self._least_seconds = (size + reply_bytes) / _SLOWEST_BYTES_PER_SECOND
         # Whether an attempt went out that the shard did not refuse.
         self.maybe_applied = False
+        # The stream's failure, until `send` has dealt with it.
+        self._unreported: list[grpc.RpcError] = []
         self.reply: Any = None
         self.reply_columns: Arrays = []
 
-    def begin(self, timeout: float) -> None:
-        """Send on a stream without waiting, if that is possible. `collect` must follow."""
+    def begin(self, deadline: float) -> None:
+        """Make the first attempt on a stream, if that is possible, without waiting. `collect` must follow."""
         pool, session = self.link.streams.get(self._method), self._session or self.link.session
-        if pool is None or (self._changes and session is None):
+        if pool is None or (self._changes and session is None) or self._chunked():
             return
-        if self._least_seconds < timeout and not self._chunked() and (stream := pool.take(timeout)):
+        left = deadline - time.monotonic()
+        if stream := pool.take(min(left, first_allowance(left, self._least_seconds))):
             self._begun = pool, stream
             stream.send(b"".join(self._pack(session)))
 
     def collect(self) -> None:
-        """Wait for the reply to `begin`. If there is none, `send` repeats the call and finds out why."""
+        """Wait for the attempt that `begin` made. If it failed, `send` goes on from there."""
         if self._begun is None:
             return
         (pool, stream), self._begun = self._begun, None
-        try:
-            raw = stream.receive()
-        except grpc.RpcError as failure:
-            stream.close()
-            with suppress(Unavailable):
-                self._failed(failure)
-        except ValueError:  # Another thread has closed the channel.
-            pass
-        else:
-            if raw is not None:
-                self._read(raw)
-                pool.give_back(stream, self.reply.last)
+        if (raw := stream.receive()) is not None:
+            self._read(raw)
+            pool.give_back(stream, self.reply.last)
+        elif (failure := stream.failure()) is not None:
+            self._unreported.append(failure)
 
     def send(self, deadline: float, between: Callable[[], None]) -> None:
         until(deadline, self.link.where, self._attempt, between, self._least_seconds)
@@ -97,6 +93,8 @@ class Part:
         if self._changes and session is None:
             session = self.link.current_session(self.request.call.cluster, timeout)
         try:
+            if self._unreported:
+                raise self._unreported.pop()
             raw = self.link.send(self._method, self._pack(session), self._chunked(), timeout)
         except grpc.RpcError as failure:
             self._failed(failure)

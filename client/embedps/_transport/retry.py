@@ -16,6 +16,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
 _LEAST_ATTEMPT = 2.0
 
 
+def first_allowance(left: float, least: float) -> float:
+    """An attempt gets only part of the time, so that a reply lost without a trace is asked for again."""
+    return max(left / 4, least, _LEAST_ATTEMPT)
+
+
 def until(
     deadline: float,
     where: Callable[[], str],
@@ -23,12 +28,9 @@ def until(
     between: Callable[[], None] | None = None,
     least: float = 0.0,
 ) -> T:
-    """Call `attempt(seconds)` again while it fails as `Unavailable`.
-
-    An attempt gets only part of the time, so that a reply that was lost without a trace is asked for again.
-    """
+    """Call `attempt(seconds)` again while it fails as `Unavailable`."""
     pause, left = _FIRST_PAUSE, deadline - time.monotonic()
-    allowance = max(left / 4, least, _LEAST_ATTEMPT)
+    allowance = first_allowance(left, least)
     cause = None
     while True:
         try:

@@ -1,22 +1,18 @@
 """Streams that carry one call after another, which saves gRPC's work of starting and ending each."""
 
-import contextlib
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import grpc
 
 from embedps._transport.forks import traffic
 
 # A stream takes new calls for this long at most, so that an idle client soon holds no thread of a shard.
 _MOST_SECONDS = 2.0
 _PAUSE_AFTER_LAST = 5.0
-
-
-def _until_idle(requests: "queue.SimpleQueue[bytes | None]") -> Iterator[bytes]:
-    with contextlib.suppress(queue.Empty):
-        while request := requests.get(timeout=1.5 * _MOST_SECONDS):
-            yield request
 
 
 class Stream:
@@ -26,19 +22,40 @@ class Stream:
         now = time.monotonic()
         self._expires, self._retires = now + timeout, now + min(timeout / 4, _MOST_SECONDS)
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._replies = start(_until_idle(self._requests), timeout)
-        traffic.watch(self._replies)
+        self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._call = start(self._relay(), timeout)
+        traffic.watch(self._call)
+
+    def _relay(self) -> Iterator[bytes]:
+        """Runs in gRPC's thread for this stream. It reads the replies too, so all shards' arrive at once."""
+        try:
+            while request := self._requests.get(timeout=1.5 * _MOST_SECONDS):
+                yield request
+                self._replies.put(next(self._call))
+        except (queue.Empty, StopIteration, ValueError, grpc.RpcError) as end:
+            # The call raises itself, and would keep this frame alive.
+            end.__traceback__ = None
+        finally:
+            self._replies.put(None)
 
     def suits(self, timeout: float) -> bool:
         now = time.monotonic()
-        return self._expires - timeout <= now < self._retires and self._replies.is_active()
+        return self._expires - timeout <= now < self._retires and self._call.is_active()
 
     def send(self, request: bytes) -> None:
         self._requests.put(request)
 
     def receive(self) -> bytes | None:
-        """None if the shard ended the stream without reading the request."""
-        return next(self._replies, None)
+        """None if the stream has ended."""
+        try:
+            return self._replies.get(timeout=max(self._expires - time.monotonic(), 0) + 1)
+        except queue.Empty:  # Only if something keeps the relay from being closed when gRPC drops it.
+            self._call.cancel()
+            return None
+
+    def failure(self) -> grpc.RpcError | None:
+        """Why it ended. None means in good order, without the request having been read."""
+        return None if self._call.code() == grpc.StatusCode.OK else self._call
 
     def close(self) -> None:
         self._requests.put(None)
@@ -63,8 +80,10 @@ class StreamPool:
         if time.monotonic() < self._not_before:
             return None
         try:
+            # A channel hangs for good if gRPC cannot start its threads, as when Python is ending.
+            threading.Thread().start()
             return Stream(self._start, timeout)
-        except (ValueError, RuntimeError):  # The channel is closed, or Python is ending and starts no thread.
+        except (RuntimeError, ValueError):  # The latter if the channel has been closed.
             return None
 
     def give_back(self, stream: Stream, last: bool) -> None:

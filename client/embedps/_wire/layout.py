@@ -78,10 +78,6 @@ class Layout:
         # In a record's flat form a list's values follow its lengths.
         self._lists = [i for i, leaf in enumerate(self.leaves) if leaf.name.endswith(":lengths")]
 
-    def size(self, sizes: Sequence[int]) -> int:
-        """The bytes needed for columns with these numbers of values."""
-        return sum([aligned(n * leaf.dtype.itemsize) for n, leaf in zip(sizes, self.leaves, strict=True)])
-
     def plan(self, sizes: Sequence[int]) -> Plan:
         return _plan(self, tuple(sizes))
 

@@ -17,7 +17,8 @@ WINDOW_BYTES = 16 << 20
 def release(fd: int, size: int) -> None:
     """Start writing out the file's first `size` bytes, and free the pages that have been written."""
     if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, 0, size, os.POSIX_FADV_DONTNEED)
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(fd, 0, size, os.POSIX_FADV_DONTNEED)
 
 
 def prepare(path: Path, size: int) -> None:

@@ -18,8 +18,6 @@ from embedps._jit import inline, mix64, prefetch_item
 LANES = 12
 BUCKET = np.dtype([("tags", np.uint8, LANES), ("passed", np.int32), ("slots", np.int32, LANES)])
 ABSENT = -1
-# From `guess`: the id is not in its home, but may be further on.
-ELSEWHERE = -2
 
 # Arrays of BUCKET and of the directory's entries, whose fields kernels read as attributes.
 Buckets = Any
@@ -76,7 +74,7 @@ def prefetch_home(buckets: Buckets, id_: int) -> None:
 
 @inline
 def guess(buckets: Buckets, id_: int) -> int:
-    """By its home's tags alone: ABSENT for certain, ELSEWHERE, or a slot that may be another id's."""
+    """By its home alone: a slot that may be another id's, ABSENT, or ABSENT - 1 if it may lie further on."""
     at = _home(buckets, id_)
     lanes = _lanes_with(buckets, at, _tag(id_))
     slot = buckets[at].slots[_lowest_bit(lanes | 1 << LANES - 1)]

@@ -44,6 +44,7 @@ def find(buckets: Buckets, entries: Entries, ids: Ints, slots: Slots) -> int:
     for i in range(count):
         prefetch_item(entries, slots[min(i + 4 * AHEAD, count - 1)])
         confirmed = (slots[i] >= 0) & (entries[max(slots[i], 0)].id == ids[i])
+        # A sum, so that the only branch is the one that is rarely taken.
         if confirmed + (slots[i] == ABSENT) == 0:
             slots[i] = search(buckets, entries, ids[i])
         absent += slots[i] == ABSENT
