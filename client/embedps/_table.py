@@ -50,7 +50,7 @@ class Table:
         return isinstance(other, Table) and self._origin == other._origin
 
     def __hash__(self) -> int:
-        return hash(self._origin)
+        return hash(self._key)
 
     @property
     def _origin(self) -> Origin:

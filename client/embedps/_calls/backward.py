@@ -11,6 +11,7 @@ from embedps._calls.lookup import Fetched
 from embedps._errors import InvalidArgument
 from embedps._gradient import Share, SparseGradient
 from embedps._jit import Floats
+from embedps._wire.layout import split
 
 
 class Backward:
@@ -56,11 +57,11 @@ class Backward:
         fetched, counts = self.fetched, self.routes.counts
         tables = fetched.tables
         values = [
-            np.zeros((counts[:, t].sum(), *spec.value_shape), np.float32)
-            for t, spec in enumerate(tables.specs)
+            np.zeros((rows, *spec.value_shape), np.float32)
+            for rows, spec in zip(counts.sum(axis=0).tolist(), tables.specs, strict=True)
         ]
         self._add_to(Blocks(values, counts, tables.widths, by_table=True))
-        cells = np.split(self.routes.ids, np.cumsum(counts.reshape(-1))[:-1])
+        cells = split(self.routes.ids, counts.reshape(-1).tolist())
         result = {}
         for table in self.tables:
             ids = np.concatenate(cells[table :: len(tables.specs)])
