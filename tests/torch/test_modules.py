@@ -5,6 +5,7 @@ import io
 import pickle
 import subprocess
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -145,14 +146,17 @@ def test_the_weights_of_a_keyed_jagged_tensor_get_gradients(client, table):
 def test_a_step_of_26_features_is_one_lookup_and_one_push_per_shard(client):
     tables = [client.create_table(f"t{i}", 2, 100) for i in range(3)]
     module = et.EmbeddingCollection(client.features({f"f{i}": Feature(tables[i % 3]) for i in range(26)}))
-    sparse, calls = et.SparseOptimizer(module), []
-    for link in client._connection.links:
-        link.send = lambda method, *rest, send=link.send: calls.append(method) or send(method, *rest)
+    sparse = et.SparseOptimizer(module)
 
+    def calls():
+        served = [shard.methods for shard in client.status().shards]
+        return [Counter({name: each.calls for name, each in methods.items()}) for methods in served]
+
+    before = calls()
     sum(module({f"f{i}": torch.arange(20) for i in range(26)}).values()).sum().backward()
     sparse.step()
 
-    assert calls == ["Lookup", "Lookup", "Push", "Push"]
+    assert [now - then for now, then in zip(calls(), before, strict=True)] == [{"Lookup": 1, "Push": 1}] * 2
 
 
 def test_a_prefetched_lookup_misses_later_steps_and_still_trains(client):

@@ -158,7 +158,7 @@ class Shard:
         allocate: Allocate,
         reply_limit: int = MAX_CALL_BYTES,
     ) -> int:
-        """Answer one call for rows, and return its number of ids. Nobody else may write to `data`."""
+        """Answer one call for rows, and return its number of ids. Nobody may write to `data` again."""
         with self._exclusive():
             state = self._held()
             call = kind(state, request, data)
