@@ -28,8 +28,8 @@ class Blocks:
         if sizes != expected.tolist():
             raise ValueError(f"expected blocks of {expected.tolist()} values, got {sizes}")
         self._arrays, self._layout = arrays, (counts, widths, by_table)
-        self.addresses = np.empty(sum(counts.ravel().tolist()), np.int64)
-        bases = np.array([row_kernels.address(array.ravel()) for array in arrays], np.int64)
+        self.addresses = np.empty(counts.sum(), np.int64)
+        bases = np.array([array.ctypes.data for array in arrays], np.int64)
         row_kernels.lay_out(bases, by_table, counts, widths, self.addresses)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -26,11 +26,6 @@ _ROUTE = (reads(np.int64), reads(np.int32))
 _LISTS = (*_ROUTE, reads(np.int64), reads(np.float32), np.int64)
 
 
-@kernel(reads(np.float32))
-def address(rows: Floats) -> int:
-    return rows.ctypes.data
-
-
 @kernel(writes(np.int64), np.bool_, reads(np.int64, 2), reads(np.int64), writes(np.int64))
 def lay_out(bases: Ints, by_table: bool, counts: Ints, widths: Ints, addresses: Ints) -> None:
     """Rows follow one another from the base of their shard, or of their table. Uses `bases` up."""

@@ -17,7 +17,7 @@ from embedps._limits import check_call_size
 from embedps._transport.connection import Connection
 from embedps._transport.exchange import exchange
 from embedps._transport.part import Part
-from embedps._wire.precision import ROW_DTYPES, widen
+from embedps._wire.precision import widen
 from embedps.v1 import shard_pb2
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def fetch(connection: Connection, wanted: Sequence[Wanted], train: bool, wrap: C
     parts = _parts(connection, tables, routes, training, reinit, deadline, what)
 
     def finish() -> T:
-        blocks, fences = [NO_ROWS] * tables.shards, np.zeros(routes.counts.shape, np.int64)
+        blocks, fences = [NO_ROWS] * tables.shards, np.zeros_like(routes.counts)
         scored = any(use.input.scores is not None for use in uses)
         for part in parts:
             block = widen(part.reply_columns[0])
@@ -137,13 +137,13 @@ def _parts(
     ids, values = routes.by_shard(routes.ids), (routes.counts @ tables.widths).tolist()
     check_call_size(8 * len(routes.ids) + 4 * sum(values), what)
     fresh = [routes.ids[:0]] * tables.shards if reinit is None else reinit.by_shard(reinit.ids)
-    parts, value_bytes = [], ROW_DTYPES[connection.settings.wire_dtype].itemsize
+    parts = []
     for shard in shards_with([len(a) + len(b) for a, b in zip(ids, fresh, strict=True)]):
         request, counts = tables.request(shard_pb2.LookupRequest, shard), training[shard].tolist()
         request.training.extend(counts)
         request.row_dtype = connection.settings.wire_dtype
         sizes = (lists, len(ids[shard]), lists, len(fresh[shard]))
-        reply_bytes = value_bytes * values[shard] + 4 * lists + 8 * sum(counts) + 192
+        reply_bytes = layouts.reply.plan((values[shard], lists, sum(counts))).size
         changes = any(counts) or len(fresh[shard]) > 0
         part = Part(
             connection.links[shard], "Lookup", request, layouts, sizes, reply_bytes, changes, deadline

@@ -36,7 +36,7 @@ def refuse_unless_outdated(
 def overflow(tables: TableSet, what: str, needed: Ints) -> CapacityExceeded | None:
     """The error for a call that needs more rows, per (shard, table), than there is room for."""
     over = needed > tables.capacities
-    if not np.count_nonzero(over):
+    if not over.any():
         return None
     shard, table = np.argwhere(over)[0]
     return CapacityExceeded(

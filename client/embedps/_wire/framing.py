@@ -30,8 +30,7 @@ _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_
 
 def _opening(size: int) -> bytes:
     """The message up to its data: the prefix, then `size` as a varint padded to five bytes."""
-    low = size & 0x7F | size << 1 & 0x7F00 | size << 2 & 0x7F0000 | size << 3 & 0x7F000000
-    return _PREFIX + (low | 0x80808080 | size >> 28 << 32).to_bytes(5, "little")
+    return _PREFIX + bytes([size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)] + [size >> 28])
 
 
 def pack(message: Any, data: Bytes | None) -> list[Any]:
