@@ -3,235 +3,197 @@
 isort:skip_file
 Operating a cluster. The coordinator serves it; authentication and errors are as in shard.proto."""
 
-from collections import abc as _abc
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf.internal import containers as _containers
-import builtins as _builtins
-import sys
-import typing as _typing
+import builtins
+import collections.abc
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.message
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
-else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-DESCRIPTOR: _descriptor.FileDescriptor
-
-@_typing.final
-class ReadLogsRequest(_message.Message):
+@typing.final
+class ReadLogsRequest(google.protobuf.message.Message):
     """Which logs to read, and from where."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class OffsetsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class OffsetsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.int
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
         def __init__(
             self,
             *,
-            key: _builtins.str = ...,
-            value: _builtins.int = ...,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    SOURCES_FIELD_NUMBER: _builtins.int
-    LINES_FIELD_NUMBER: _builtins.int
-    OFFSETS_FIELD_NUMBER: _builtins.int
-    lines: _builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    LINES_FIELD_NUMBER: builtins.int
+    OFFSETS_FIELD_NUMBER: builtins.int
+    lines: builtins.int
     """How many of its last lines to return of a source that has no offset. At most 256 KiB of them come."""
-    @_builtins.property
-    def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Names such as "coordinator", "node" and "shard-0". Empty means all; another name is NOT_FOUND."""
 
-    @_builtins.property
-    def offsets(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+    @property
+    def offsets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Log.offset of an earlier reply, by source: return what was written since."""
 
     def __init__(
         self,
         *,
-        sources: _abc.Iterable[_builtins.str] | None = ...,
-        lines: _builtins.int = ...,
-        offsets: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        sources: collections.abc.Iterable[builtins.str] | None = ...,
+        lines: builtins.int = ...,
+        offsets: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lines", b"lines", "offsets", b"offsets", "sources", b"sources"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lines", b"lines", "offsets", b"offsets", "sources", b"sources"]) -> None: ...
 
-Global___ReadLogsRequest: _TypeAlias = ReadLogsRequest  # noqa: Y015
+global___ReadLogsRequest = ReadLogsRequest
 
-@_typing.final
-class ReadLogsReply(_message.Message):
+@typing.final
+class ReadLogsReply(google.protobuf.message.Message):
     """One entry per source asked for."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    LOGS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def logs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Log]:
+    LOGS_FIELD_NUMBER: builtins.int
+    @property
+    def logs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Log]:
         """In no particular order."""
 
     def __init__(
         self,
         *,
-        logs: _abc.Iterable[Global___Log] | None = ...,
+        logs: collections.abc.Iterable[global___Log] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logs", b"logs"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logs", b"logs"]) -> None: ...
 
-Global___ReadLogsReply: _TypeAlias = ReadLogsReply  # noqa: Y015
+global___ReadLogsReply = ReadLogsReply
 
-@_typing.final
-class Log(_message.Message):
+@typing.final
+class Log(google.protobuf.message.Message):
     """A piece of one process's log."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SOURCE_FIELD_NUMBER: _builtins.int
-    TEXT_FIELD_NUMBER: _builtins.int
-    OFFSET_FIELD_NUMBER: _builtins.int
-    PROBLEM_FIELD_NUMBER: _builtins.int
-    source: _builtins.str
+    SOURCE_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    source: builtins.str
     """As in ReadLogsRequest.sources."""
-    text: _builtins.str
+    text: builtins.str
     """Whole records, oldest first: "<UTC time> <level> <message>", further lines indented."""
-    offset: _builtins.int
+    offset: builtins.int
     """Where the next read continues."""
-    problem: _builtins.str
+    problem: builtins.str
     """Why this source could not be read; empty if it was."""
     def __init__(
         self,
         *,
-        source: _builtins.str = ...,
-        text: _builtins.str = ...,
-        offset: _builtins.int = ...,
-        problem: _builtins.str = ...,
+        source: builtins.str = ...,
+        text: builtins.str = ...,
+        offset: builtins.int = ...,
+        problem: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "problem", b"problem", "source", b"source", "text", b"text"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offset", b"offset", "problem", b"problem", "source", b"source", "text", b"text"]) -> None: ...
 
-Global___Log: _TypeAlias = Log  # noqa: Y015
+global___Log = Log
 
-@_typing.final
-class RestartShardRequest(_message.Message):
+@typing.final
+class RestartShardRequest(google.protobuf.message.Message):
     """Which shard to restart, and how."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INDEX_FIELD_NUMBER: _builtins.int
-    FORCE_FIELD_NUMBER: _builtins.int
-    DISCARD_ROWS_FIELD_NUMBER: _builtins.int
-    index: _builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    FORCE_FIELD_NUMBER: builtins.int
+    DISCARD_ROWS_FIELD_NUMBER: builtins.int
+    index: builtins.int
     """From 0. NOT_FOUND if there is no such shard."""
-    force: _builtins.bool
+    force: builtins.bool
     """Kill the process without waiting for a snapshot. One that does not answer is killed anyway."""
-    discard_rows: _builtins.bool
+    discard_rows: builtins.bool
     """With durability "none" a restart loses the shard's rows, and is INVALID_ARGUMENT unless this is set."""
     def __init__(
         self,
         *,
-        index: _builtins.int = ...,
-        force: _builtins.bool = ...,
-        discard_rows: _builtins.bool = ...,
+        index: builtins.int = ...,
+        force: builtins.bool = ...,
+        discard_rows: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["discard_rows", b"discard_rows", "force", b"force", "index", b"index"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard_rows", b"discard_rows", "force", b"force", "index", b"index"]) -> None: ...
 
-Global___RestartShardRequest: _TypeAlias = RestartShardRequest  # noqa: Y015
+global___RestartShardRequest = RestartShardRequest
 
-@_typing.final
-class RestartShardReply(_message.Message):
+@typing.final
+class RestartShardReply(google.protobuf.message.Message):
     """The shard serves again."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PID_FIELD_NUMBER: _builtins.int
-    pid: _builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    pid: builtins.int
     """Its new process, on its own node."""
     def __init__(
         self,
         *,
-        pid: _builtins.int = ...,
+        pid: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pid", b"pid"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pid", b"pid"]) -> None: ...
 
-Global___RestartShardReply: _TypeAlias = RestartShardReply  # noqa: Y015
+global___RestartShardReply = RestartShardReply
 
-@_typing.final
-class ShutdownRequest(_message.Message):
+@typing.final
+class ShutdownRequest(google.protobuf.message.Message):
     """How to stop."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DISCARD_ROWS_FIELD_NUMBER: _builtins.int
-    discard_rows: _builtins.bool
+    DISCARD_ROWS_FIELD_NUMBER: builtins.int
+    discard_rows: builtins.bool
     """With durability "none" stopping loses all rows, and is INVALID_ARGUMENT unless this is set."""
     def __init__(
         self,
         *,
-        discard_rows: _builtins.bool = ...,
+        discard_rows: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["discard_rows", b"discard_rows"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard_rows", b"discard_rows"]) -> None: ...
 
-Global___ShutdownRequest: _TypeAlias = ShutdownRequest  # noqa: Y015
+global___ShutdownRequest = ShutdownRequest
 
-@_typing.final
-class ShutdownReply(_message.Message):
+@typing.final
+class ShutdownReply(google.protobuf.message.Message):
     """The shards have stopped."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    KILLED_FIELD_NUMBER: _builtins.int
-    LAST_PID_FIELD_NUMBER: _builtins.int
-    LAST_PID_STARTED_FIELD_NUMBER: _builtins.int
-    last_pid: _builtins.int
+    KILLED_FIELD_NUMBER: builtins.int
+    LAST_PID_FIELD_NUMBER: builtins.int
+    LAST_PID_STARTED_FIELD_NUMBER: builtins.int
+    last_pid: builtins.int
     """The process on the coordinator's machine that ends last; 0 on a Ray cluster that psctl did not start."""
-    last_pid_started: _builtins.float
+    last_pid_started: builtins.float
     """When that process began, in seconds since 1970: tells it from another with the same id."""
-    @_builtins.property
-    def killed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def killed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Shards that did not answer and were killed. They recover from their journals at the next start."""
 
     def __init__(
         self,
         *,
-        killed: _abc.Iterable[_builtins.int] | None = ...,
-        last_pid: _builtins.int = ...,
-        last_pid_started: _builtins.float = ...,
+        killed: collections.abc.Iterable[builtins.int] | None = ...,
+        last_pid: builtins.int = ...,
+        last_pid_started: builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["killed", b"killed", "last_pid", b"last_pid", "last_pid_started", b"last_pid_started"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["killed", b"killed", "last_pid", b"last_pid", "last_pid_started", b"last_pid_started"]) -> None: ...
 
-Global___ShutdownReply: _TypeAlias = ShutdownReply  # noqa: Y015
+global___ShutdownReply = ShutdownReply

@@ -3,240 +3,235 @@
 isort:skip_file
 What the coordinator asks of shards. It is internal to a cluster: clients do not call it."""
 
-from collections import abc as _abc
-from embedps.v1 import table_pb2 as _table_pb2
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf.internal import containers as _containers
-import builtins as _builtins
-import sys
-import typing as _typing
+import builtins
+import collections.abc
+import embedps.v1.table_pb2
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.message
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
-else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-DESCRIPTOR: _descriptor.FileDescriptor
-
-@_typing.final
-class Change(_message.Message):
+@typing.final
+class Change(google.protobuf.message.Message):
     """One step of the catalog."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class CopiesEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class CopiesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
-        value: _builtins.int
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
         def __init__(
             self,
             *,
-            key: _builtins.int = ...,
-            value: _builtins.int = ...,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    CLUSTER_FIELD_NUMBER: _builtins.int
-    SHARDS_FIELD_NUMBER: _builtins.int
-    REVISION_FIELD_NUMBER: _builtins.int
-    ID_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    COPIES_FIELD_NUMBER: _builtins.int
-    RESTORE_FIELD_NUMBER: _builtins.int
-    BEFORE_FIELD_NUMBER: _builtins.int
-    cluster: _builtins.int
+    @typing.final
+    class UnreadableEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    CLUSTER_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
+    RESTORE_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    DECIDED_FIELD_NUMBER: builtins.int
+    UNREADABLE_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
     """Cluster.id."""
-    shards: _builtins.int
+    shards: builtins.int
     """The number of shards."""
-    revision: _builtins.int
+    revision: builtins.int
     """The catalog's revision after this change."""
-    id: _builtins.int
+    id: builtins.int
     """Random: tells this change from an aborted one with the same revision."""
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedCompositeFieldContainer[_table_pb2.TableInfo]:
+    decided: builtins.bool
+    """The change is in the catalog already, so the shard must make do and may not refuse it. Stage only."""
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.table_pb2.TableInfo]:
         """Every table after the change. Those with this revision are new, altered or restored."""
 
-    @_builtins.property
-    def copies(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+    @property
+    def copies(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """For each new table that copies rows, the incarnation of its source."""
 
-    @_builtins.property
-    def restore(self) -> Global___RestoreSource:
+    @property
+    def restore(self) -> global___RestoreSource:
         """Set if the changed tables are restored."""
 
-    @_builtins.property
-    def before(self) -> _containers.RepeatedCompositeFieldContainer[_table_pb2.TableInfo]:
+    @property
+    def before(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.table_pb2.TableInfo]:
         """Tables that were there before the change, for a shard that has lost its state. Stage only."""
+
+    @property
+    def unreadable(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """Restored tables that this shard could not read once the change was decided, and why. Journal only."""
 
     def __init__(
         self,
         *,
-        cluster: _builtins.int = ...,
-        shards: _builtins.int = ...,
-        revision: _builtins.int = ...,
-        id: _builtins.int = ...,
-        tables: _abc.Iterable[_table_pb2.TableInfo] | None = ...,
-        copies: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
-        restore: Global___RestoreSource | None = ...,
-        before: _abc.Iterable[_table_pb2.TableInfo] | None = ...,
+        cluster: builtins.int = ...,
+        shards: builtins.int = ...,
+        revision: builtins.int = ...,
+        id: builtins.int = ...,
+        tables: collections.abc.Iterable[embedps.v1.table_pb2.TableInfo] | None = ...,
+        copies: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        restore: global___RestoreSource | None = ...,
+        before: collections.abc.Iterable[embedps.v1.table_pb2.TableInfo] | None = ...,
+        decided: builtins.bool = ...,
+        unreadable: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["restore", b"restore"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["before", b"before", "cluster", b"cluster", "copies", b"copies", "id", b"id", "restore", b"restore", "revision", b"revision", "shards", b"shards", "tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["restore", b"restore"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before", "cluster", b"cluster", "copies", b"copies", "decided", b"decided", "id", b"id", "restore", b"restore", "revision", b"revision", "shards", b"shards", "tables", b"tables", "unreadable", b"unreadable"]) -> None: ...
 
-Global___Change: _TypeAlias = Change  # noqa: Y015
+global___Change = Change
 
-@_typing.final
-class CheckpointFiles(_message.Message):
+@typing.final
+class CheckpointFiles(google.protobuf.message.Message):
     """One writing of a checkpoint."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: _builtins.int
-    VERSION_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """The checkpoint's name."""
-    version: _builtins.int
+    version: builtins.int
     """Random: tells this writing from others under the same name."""
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
-        version: _builtins.int = ...,
+        name: builtins.str = ...,
+        version: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "version", b"version"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "version", b"version"]) -> None: ...
 
-Global___CheckpointFiles: _TypeAlias = CheckpointFiles  # noqa: Y015
+global___CheckpointFiles = CheckpointFiles
 
-@_typing.final
-class RestoreSource(_message.Message):
+@typing.final
+class RestoreSource(google.protobuf.message.Message):
     """Where restored rows come from."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class PositionsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class PositionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
-        value: _builtins.int
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
         def __init__(
             self,
             *,
-            key: _builtins.int = ...,
-            value: _builtins.int = ...,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    FILES_FIELD_NUMBER: _builtins.int
-    SHARDS_FIELD_NUMBER: _builtins.int
-    POSITIONS_FIELD_NUMBER: _builtins.int
-    shards: _builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    POSITIONS_FIELD_NUMBER: builtins.int
+    shards: builtins.int
     """The number of shards that wrote it."""
-    @_builtins.property
-    def files(self) -> Global___CheckpointFiles:
+    @property
+    def files(self) -> global___CheckpointFiles:
         """The checkpoint."""
 
-    @_builtins.property
-    def positions(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+    @property
+    def positions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """For each restored incarnation, its position among the checkpoint's tables."""
 
     def __init__(
         self,
         *,
-        files: Global___CheckpointFiles | None = ...,
-        shards: _builtins.int = ...,
-        positions: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        files: global___CheckpointFiles | None = ...,
+        shards: builtins.int = ...,
+        positions: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "positions", b"positions", "shards", b"shards"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["files", b"files"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files", "positions", b"positions", "shards", b"shards"]) -> None: ...
 
-Global___RestoreSource: _TypeAlias = RestoreSource  # noqa: Y015
+global___RestoreSource = RestoreSource
 
-@_typing.final
-class WriteCheckpointRequest(_message.Message):
+@typing.final
+class WriteCheckpointRequest(google.protobuf.message.Message):
     """Asks for one shard's part of a checkpoint."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CLUSTER_FIELD_NUMBER: _builtins.int
-    FILES_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    cluster: _builtins.int
+    CLUSTER_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
     """Cluster.id."""
-    @_builtins.property
-    def files(self) -> Global___CheckpointFiles:
+    @property
+    def files(self) -> global___CheckpointFiles:
         """Where to write."""
 
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Incarnations, in the checkpoint's order."""
 
     def __init__(
         self,
         *,
-        cluster: _builtins.int = ...,
-        files: Global___CheckpointFiles | None = ...,
-        tables: _abc.Iterable[_builtins.int] | None = ...,
+        cluster: builtins.int = ...,
+        files: global___CheckpointFiles | None = ...,
+        tables: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "files", b"files", "tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["files", b"files"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "files", b"files", "tables", b"tables"]) -> None: ...
 
-Global___WriteCheckpointRequest: _TypeAlias = WriteCheckpointRequest  # noqa: Y015
+global___WriteCheckpointRequest = WriteCheckpointRequest
 
-@_typing.final
-class Work(_message.Message):
+@typing.final
+class Work(google.protobuf.message.Message):
     """What a shard did."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ROWS_FIELD_NUMBER: _builtins.int
-    BYTES_FIELD_NUMBER: _builtins.int
-    DROPPED_FIELD_NUMBER: _builtins.int
-    rows: _builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
+    rows: builtins.int
     """Rows written or loaded."""
-    bytes: _builtins.int
+    bytes: builtins.int
     """Bytes written."""
-    dropped: _builtins.int
+    dropped: builtins.int
     """Rows left out for lack of room."""
     def __init__(
         self,
         *,
-        rows: _builtins.int = ...,
-        bytes: _builtins.int = ...,
-        dropped: _builtins.int = ...,
+        rows: builtins.int = ...,
+        bytes: builtins.int = ...,
+        dropped: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "dropped", b"dropped", "rows", b"rows"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "dropped", b"dropped", "rows", b"rows"]) -> None: ...
 
-Global___Work: _TypeAlias = Work  # noqa: Y015
+global___Work = Work

@@ -3,602 +3,560 @@
 isort:skip_file
 The catalog, the topology and checkpoints. Authentication and errors are as in shard.proto."""
 
-from collections import abc as _abc
-from embedps.v1 import table_pb2 as _table_pb2
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf.internal import containers as _containers
-import builtins as _builtins
-import sys
-import typing as _typing
+import builtins
+import collections.abc
+import embedps.v1.table_pb2
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.message
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
-else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-DESCRIPTOR: _descriptor.FileDescriptor
-
-@_typing.final
-class GetClusterRequest(_message.Message):
+@typing.final
+class GetClusterRequest(google.protobuf.message.Message):
     """Asks for the topology."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___GetClusterRequest: _TypeAlias = GetClusterRequest  # noqa: Y015
+global___GetClusterRequest = GetClusterRequest
 
-@_typing.final
-class Cluster(_message.Message):
+@typing.final
+class Cluster(google.protobuf.message.Message):
     """The topology."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class Shard(_message.Message):
+    @typing.final
+    class Shard(google.protobuf.message.Message):
         """Where one shard listens."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        ADDRESS_FIELD_NUMBER: _builtins.int
-        LOOPBACK_ADDRESS_FIELD_NUMBER: _builtins.int
-        address: _builtins.str
+        ADDRESS_FIELD_NUMBER: builtins.int
+        LOOPBACK_ADDRESS_FIELD_NUMBER: builtins.int
+        address: builtins.str
         """host:port."""
-        loopback_address: _builtins.str
+        loopback_address: builtins.str
         """If set, the address for clients that reached the coordinator over loopback."""
         def __init__(
             self,
             *,
-            address: _builtins.str = ...,
-            loopback_address: _builtins.str = ...,
+            address: builtins.str = ...,
+            loopback_address: builtins.str = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "loopback_address", b"loopback_address"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["address", b"address", "loopback_address", b"loopback_address"]) -> None: ...
 
-    ID_FIELD_NUMBER: _builtins.int
-    EPOCH_FIELD_NUMBER: _builtins.int
-    SHARDS_FIELD_NUMBER: _builtins.int
-    PID_FIELD_NUMBER: _builtins.int
-    DURABILITY_FIELD_NUMBER: _builtins.int
-    id: _builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    DURABILITY_FIELD_NUMBER: builtins.int
+    id: builtins.int
     """Random, and kept for the life of the data folder."""
-    epoch: _builtins.int
+    epoch: builtins.int
     """The version of the placement of ids on shards."""
-    pid: _builtins.int
+    pid: builtins.int
     """The coordinator's process."""
-    durability: _builtins.str
+    durability: builtins.str
     """"journal", "fsync" or "none"."""
-    @_builtins.property
-    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cluster.Shard]:
+    @property
+    def shards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cluster.Shard]:
         """By index."""
 
     def __init__(
         self,
         *,
-        id: _builtins.int = ...,
-        epoch: _builtins.int = ...,
-        shards: _abc.Iterable[Global___Cluster.Shard] | None = ...,
-        pid: _builtins.int = ...,
-        durability: _builtins.str = ...,
+        id: builtins.int = ...,
+        epoch: builtins.int = ...,
+        shards: collections.abc.Iterable[global___Cluster.Shard] | None = ...,
+        pid: builtins.int = ...,
+        durability: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["durability", b"durability", "epoch", b"epoch", "id", b"id", "pid", b"pid", "shards", b"shards"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["durability", b"durability", "epoch", b"epoch", "id", b"id", "pid", b"pid", "shards", b"shards"]) -> None: ...
 
-Global___Cluster: _TypeAlias = Cluster  # noqa: Y015
+global___Cluster = Cluster
 
-@_typing.final
-class ListTablesRequest(_message.Message):
+@typing.final
+class ListTablesRequest(google.protobuf.message.Message):
     """Asks for all tables."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    CLUSTER_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
+    """Cluster.id. If it is set and another, the answer is NOT_FOUND."""
     def __init__(
         self,
+        *,
+        cluster: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster"]) -> None: ...
 
-Global___ListTablesRequest: _TypeAlias = ListTablesRequest  # noqa: Y015
+global___ListTablesRequest = ListTablesRequest
 
-@_typing.final
-class ListTablesReply(_message.Message):
+@typing.final
+class ListTablesReply(google.protobuf.message.Message):
     """All tables."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TABLES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedCompositeFieldContainer[_table_pb2.TableInfo]:
+    TABLES_FIELD_NUMBER: builtins.int
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.table_pb2.TableInfo]:
         """In order of name."""
 
     def __init__(
         self,
         *,
-        tables: _abc.Iterable[_table_pb2.TableInfo] | None = ...,
+        tables: collections.abc.Iterable[embedps.v1.table_pb2.TableInfo] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tables", b"tables"]) -> None: ...
 
-Global___ListTablesReply: _TypeAlias = ListTablesReply  # noqa: Y015
+global___ListTablesReply = ListTablesReply
 
-@_typing.final
-class GetTableRequest(_message.Message):
+@typing.final
+class GetTableRequest(google.protobuf.message.Message):
     """Asks for one table."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    NAME_FIELD_NUMBER: builtins.int
+    CLUSTER_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """Its name."""
+    cluster: builtins.int
+    """As in ListTablesRequest."""
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
+        name: builtins.str = ...,
+        cluster: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "name", b"name"]) -> None: ...
 
-Global___GetTableRequest: _TypeAlias = GetTableRequest  # noqa: Y015
+global___GetTableRequest = GetTableRequest
 
-@_typing.final
-class Attempt(_message.Message):
+@typing.final
+class Attempt(google.protobuf.message.Message):
     """Identifies a change across its repeats."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ID_FIELD_NUMBER: _builtins.int
-    TIMEOUT_FIELD_NUMBER: _builtins.int
-    CLUSTER_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
+    ID_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    CLUSTER_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    id: builtins.str
     """Random text chosen by the client, 1 to 64 bytes."""
-    timeout: _builtins.float
+    timeout: builtins.float
     """Seconds to wait for shards that make no progress. 0: 60."""
-    cluster: _builtins.int
+    cluster: builtins.int
     """Cluster.id."""
+    round: builtins.int
+    """Work that failed for its storage answers UNAVAILABLE with the trailer "embedps-storage". It is not
+    done again within `timeout`, unless this number changes.
+    """
     def __init__(
         self,
         *,
-        id: _builtins.str = ...,
-        timeout: _builtins.float = ...,
-        cluster: _builtins.int = ...,
+        id: builtins.str = ...,
+        timeout: builtins.float = ...,
+        cluster: builtins.int = ...,
+        round: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "id", b"id", "timeout", b"timeout"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "id", b"id", "round", b"round", "timeout", b"timeout"]) -> None: ...
 
-Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
+global___Attempt = Attempt
 
-@_typing.final
-class Operation(_message.Message):
+@typing.final
+class Operation(google.protobuf.message.Message):
     """The state of a change. One that failed answers with its error instead."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DONE_FIELD_NUMBER: _builtins.int
-    PROGRESS_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    CHECKPOINT_FIELD_NUMBER: _builtins.int
-    ROWS_FIELD_NUMBER: _builtins.int
-    DROPPED_FIELD_NUMBER: _builtins.int
-    done: _builtins.bool
+    DONE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
+    done: builtins.bool
     """If false, ask again."""
-    progress: _builtins.int
+    progress: builtins.int
     """Grows while the coordinator's work advances: checkpoint bytes moved."""
-    rows: _builtins.int
+    rows: builtins.int
     """Restore: rows loaded."""
-    dropped: _builtins.int
+    dropped: builtins.int
     """Restore: least recent rows left out for lack of room."""
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedCompositeFieldContainer[_table_pb2.TableInfo]:
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.table_pb2.TableInfo]:
         """The tables created, altered or restored."""
 
-    @_builtins.property
-    def checkpoint(self) -> Global___CheckpointInfo:
+    @property
+    def checkpoint(self) -> global___CheckpointInfo:
         """The checkpoint written or restored."""
 
     def __init__(
         self,
         *,
-        done: _builtins.bool = ...,
-        progress: _builtins.int = ...,
-        tables: _abc.Iterable[_table_pb2.TableInfo] | None = ...,
-        checkpoint: Global___CheckpointInfo | None = ...,
-        rows: _builtins.int = ...,
-        dropped: _builtins.int = ...,
+        done: builtins.bool = ...,
+        progress: builtins.int = ...,
+        tables: collections.abc.Iterable[embedps.v1.table_pb2.TableInfo] | None = ...,
+        checkpoint: global___CheckpointInfo | None = ...,
+        rows: builtins.int = ...,
+        dropped: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "done", b"done", "dropped", b"dropped", "progress", b"progress", "rows", b"rows", "tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "done", b"done", "dropped", b"dropped", "progress", b"progress", "rows", b"rows", "tables", b"tables"]) -> None: ...
 
-Global___Operation: _TypeAlias = Operation  # noqa: Y015
+global___Operation = Operation
 
-@_typing.final
-class CreateTableRequest(_message.Message):
+@typing.final
+class CreateTableRequest(google.protobuf.message.Message):
     """Creates a table."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    SPEC_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def attempt(self) -> Global___Attempt:
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
+    @property
+    def attempt(self) -> global___Attempt:
         """Required."""
 
-    @_builtins.property
-    def spec(self) -> _table_pb2.TableSpec:
+    @property
+    def spec(self) -> embedps.v1.table_pb2.TableSpec:
         """Required."""
 
     def __init__(
         self,
         *,
-        attempt: Global___Attempt | None = ...,
-        spec: _table_pb2.TableSpec | None = ...,
+        attempt: global___Attempt | None = ...,
+        spec: embedps.v1.table_pb2.TableSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "spec", b"spec"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "spec", b"spec"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "spec", b"spec"]) -> None: ...
 
-Global___CreateTableRequest: _TypeAlias = CreateTableRequest  # noqa: Y015
+global___CreateTableRequest = CreateTableRequest
 
-@_typing.final
-class AlterTableRequest(_message.Message):
+@typing.final
+class AlterTableRequest(google.protobuf.message.Message):
     """Changes a table. Unset fields stay as they are."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    INCARNATION_FIELD_NUMBER: _builtins.int
-    CAPACITY_FIELD_NUMBER: _builtins.int
-    OPTIMIZER_FIELD_NUMBER: _builtins.int
-    ADMIT_AFTER_FIELD_NUMBER: _builtins.int
-    TRAINABLE_FIELD_NUMBER: _builtins.int
-    incarnation: _builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    OPTIMIZER_FIELD_NUMBER: builtins.int
+    ADMIT_AFTER_FIELD_NUMBER: builtins.int
+    TRAINABLE_FIELD_NUMBER: builtins.int
+    IMPORTED_FIELD_NUMBER: builtins.int
+    EVICTION_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    EXPORT_HISTORY_FIELD_NUMBER: builtins.int
+    incarnation: builtins.int
     """The table."""
-    capacity: _builtins.int
-    """Shrinking evicts in LRU order."""
-    admit_after: _builtins.int
+    capacity: builtins.int
+    """Shrinking evicts by the table's policy."""
+    admit_after: builtins.int
     """As in TableSpec."""
-    trainable: _builtins.bool
+    trainable: builtins.bool
     """As in TableSpec."""
-    @_builtins.property
-    def attempt(self) -> Global___Attempt:
+    imported: builtins.str
+    """TableInfo.imported, at most 32 KiB. A restore empties it."""
+    eviction: builtins.str
+    """As in TableSpec. Counts start at 1."""
+    ttl: builtins.float
+    """As in TableSpec. If the table had none, rows start at age 0."""
+    export_history: builtins.int
+    """As in TableSpec. The latest erasures are kept."""
+    @property
+    def attempt(self) -> global___Attempt:
         """Required."""
 
-    @_builtins.property
-    def optimizer(self) -> _table_pb2.Optimizer:
+    @property
+    def optimizer(self) -> embedps.v1.table_pb2.Optimizer:
         """The optimizer state is kept if the kind is the same."""
 
     def __init__(
         self,
         *,
-        attempt: Global___Attempt | None = ...,
-        incarnation: _builtins.int = ...,
-        capacity: _builtins.int | None = ...,
-        optimizer: _table_pb2.Optimizer | None = ...,
-        admit_after: _builtins.int | None = ...,
-        trainable: _builtins.bool | None = ...,
+        attempt: global___Attempt | None = ...,
+        incarnation: builtins.int = ...,
+        capacity: builtins.int | None = ...,
+        optimizer: embedps.v1.table_pb2.Optimizer | None = ...,
+        admit_after: builtins.int | None = ...,
+        trainable: builtins.bool | None = ...,
+        imported: builtins.str | None = ...,
+        eviction: builtins.str | None = ...,
+        ttl: builtins.float | None = ...,
+        export_history: builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_admit_after", b"_admit_after", "_capacity", b"_capacity", "_trainable", b"_trainable", "admit_after", b"admit_after", "attempt", b"attempt", "capacity", b"capacity", "optimizer", b"optimizer", "trainable", b"trainable"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_admit_after", b"_admit_after", "_capacity", b"_capacity", "_trainable", b"_trainable", "admit_after", b"admit_after", "attempt", b"attempt", "capacity", b"capacity", "incarnation", b"incarnation", "optimizer", b"optimizer", "trainable", b"trainable"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__admit_after: _TypeAlias = _typing.Literal["admit_after"]  # noqa: Y015
-    _WhichOneofArgType__admit_after: _TypeAlias = _typing.Literal["_admit_after", b"_admit_after"]  # noqa: Y015
-    _WhichOneofReturnType__capacity: _TypeAlias = _typing.Literal["capacity"]  # noqa: Y015
-    _WhichOneofArgType__capacity: _TypeAlias = _typing.Literal["_capacity", b"_capacity"]  # noqa: Y015
-    _WhichOneofReturnType__trainable: _TypeAlias = _typing.Literal["trainable"]  # noqa: Y015
-    _WhichOneofArgType__trainable: _TypeAlias = _typing.Literal["_trainable", b"_trainable"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__admit_after) -> _WhichOneofReturnType__admit_after | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__capacity) -> _WhichOneofReturnType__capacity | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__trainable) -> _WhichOneofReturnType__trainable | None: ...
+    def HasField(self, field_name: typing.Literal["_admit_after", b"_admit_after", "_capacity", b"_capacity", "_eviction", b"_eviction", "_export_history", b"_export_history", "_imported", b"_imported", "_trainable", b"_trainable", "_ttl", b"_ttl", "admit_after", b"admit_after", "attempt", b"attempt", "capacity", b"capacity", "eviction", b"eviction", "export_history", b"export_history", "imported", b"imported", "optimizer", b"optimizer", "trainable", b"trainable", "ttl", b"ttl"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_admit_after", b"_admit_after", "_capacity", b"_capacity", "_eviction", b"_eviction", "_export_history", b"_export_history", "_imported", b"_imported", "_trainable", b"_trainable", "_ttl", b"_ttl", "admit_after", b"admit_after", "attempt", b"attempt", "capacity", b"capacity", "eviction", b"eviction", "export_history", b"export_history", "imported", b"imported", "incarnation", b"incarnation", "optimizer", b"optimizer", "trainable", b"trainable", "ttl", b"ttl"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_admit_after", b"_admit_after"]) -> typing.Literal["admit_after"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_eviction", b"_eviction"]) -> typing.Literal["eviction"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_export_history", b"_export_history"]) -> typing.Literal["export_history"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_imported", b"_imported"]) -> typing.Literal["imported"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_trainable", b"_trainable"]) -> typing.Literal["trainable"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ttl", b"_ttl"]) -> typing.Literal["ttl"] | None: ...
 
-Global___AlterTableRequest: _TypeAlias = AlterTableRequest  # noqa: Y015
+global___AlterTableRequest = AlterTableRequest
 
-@_typing.final
-class DropTableRequest(_message.Message):
+@typing.final
+class DropTableRequest(google.protobuf.message.Message):
     """Removes a table."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """Its name."""
-    @_builtins.property
-    def attempt(self) -> Global___Attempt:
+    @property
+    def attempt(self) -> global___Attempt:
         """Required."""
 
     def __init__(
         self,
         *,
-        attempt: Global___Attempt | None = ...,
-        name: _builtins.str = ...,
+        attempt: global___Attempt | None = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "name", b"name"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "name", b"name"]) -> None: ...
 
-Global___DropTableRequest: _TypeAlias = DropTableRequest  # noqa: Y015
+global___DropTableRequest = DropTableRequest
 
-@_typing.final
-class CloneTablesRequest(_message.Message):
+@typing.final
+class CloneTablesRequest(google.protobuf.message.Message):
     """Creates tables like others."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class SourcesEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class SourcesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.int
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
         def __init__(
             self,
             *,
-            key: _builtins.str = ...,
-            value: _builtins.int = ...,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    SOURCES_FIELD_NUMBER: _builtins.int
-    INITIALIZER_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def attempt(self) -> Global___Attempt:
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    INITIALIZER_FIELD_NUMBER: builtins.int
+    @property
+    def attempt(self) -> global___Attempt:
         """Required."""
 
-    @_builtins.property
-    def sources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+    @property
+    def sources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """For each new name, the incarnation of its source."""
 
-    @_builtins.property
-    def initializer(self) -> _table_pb2.Initializer:
+    @property
+    def initializer(self) -> embedps.v1.table_pb2.Initializer:
         """If set, the clones start empty with this initializer. Otherwise they copy the rows."""
 
     def __init__(
         self,
         *,
-        attempt: Global___Attempt | None = ...,
-        sources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
-        initializer: _table_pb2.Initializer | None = ...,
+        attempt: global___Attempt | None = ...,
+        sources: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        initializer: embedps.v1.table_pb2.Initializer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "initializer", b"initializer"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "initializer", b"initializer", "sources", b"sources"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "initializer", b"initializer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "initializer", b"initializer", "sources", b"sources"]) -> None: ...
 
-Global___CloneTablesRequest: _TypeAlias = CloneTablesRequest  # noqa: Y015
+global___CloneTablesRequest = CloneTablesRequest
 
-@_typing.final
-class CreateCheckpointRequest(_message.Message):
+@typing.final
+class CreateCheckpointRequest(google.protobuf.message.Message):
     """Saves tables."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    METADATA_FIELD_NUMBER: _builtins.int
-    OVERWRITE_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    OVERWRITE_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """The same rules as for a table's name."""
-    metadata: _builtins.str
+    metadata: builtins.str
     """A JSON object of 64 KiB at most, or empty."""
-    overwrite: _builtins.bool
+    overwrite: builtins.bool
     """Replace a checkpoint of this name once the new one is complete."""
-    @_builtins.property
-    def attempt(self) -> Global___Attempt:
+    @property
+    def attempt(self) -> global___Attempt:
         """Required."""
 
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Names. Empty: all tables."""
 
     def __init__(
         self,
         *,
-        attempt: Global___Attempt | None = ...,
-        name: _builtins.str = ...,
-        tables: _abc.Iterable[_builtins.str] | None = ...,
-        metadata: _builtins.str = ...,
-        overwrite: _builtins.bool = ...,
+        attempt: global___Attempt | None = ...,
+        name: builtins.str = ...,
+        tables: collections.abc.Iterable[builtins.str] | None = ...,
+        metadata: builtins.str = ...,
+        overwrite: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "metadata", b"metadata", "name", b"name", "overwrite", b"overwrite", "tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "metadata", b"metadata", "name", b"name", "overwrite", b"overwrite", "tables", b"tables"]) -> None: ...
 
-Global___CreateCheckpointRequest: _TypeAlias = CreateCheckpointRequest  # noqa: Y015
+global___CreateCheckpointRequest = CreateCheckpointRequest
 
-@_typing.final
-class RestoreCheckpointRequest(_message.Message):
+@typing.final
+class RestoreCheckpointRequest(google.protobuf.message.Message):
     """Replaces tables from a checkpoint."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """The checkpoint."""
-    @_builtins.property
-    def attempt(self) -> Global___Attempt:
+    @property
+    def attempt(self) -> global___Attempt:
         """Required."""
 
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Names. Empty: all its tables."""
 
     def __init__(
         self,
         *,
-        attempt: Global___Attempt | None = ...,
-        name: _builtins.str = ...,
-        tables: _abc.Iterable[_builtins.str] | None = ...,
+        attempt: global___Attempt | None = ...,
+        name: builtins.str = ...,
+        tables: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "name", b"name", "tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "name", b"name", "tables", b"tables"]) -> None: ...
 
-Global___RestoreCheckpointRequest: _TypeAlias = RestoreCheckpointRequest  # noqa: Y015
+global___RestoreCheckpointRequest = RestoreCheckpointRequest
 
-@_typing.final
-class DeleteCheckpointRequest(_message.Message):
+@typing.final
+class DeleteCheckpointRequest(google.protobuf.message.Message):
     """Removes a checkpoint."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """The checkpoint."""
-    @_builtins.property
-    def attempt(self) -> Global___Attempt:
+    @property
+    def attempt(self) -> global___Attempt:
         """Required."""
 
     def __init__(
         self,
         *,
-        attempt: Global___Attempt | None = ...,
-        name: _builtins.str = ...,
+        attempt: global___Attempt | None = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "name", b"name"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "name", b"name"]) -> None: ...
 
-Global___DeleteCheckpointRequest: _TypeAlias = DeleteCheckpointRequest  # noqa: Y015
+global___DeleteCheckpointRequest = DeleteCheckpointRequest
 
-@_typing.final
-class ListCheckpointsRequest(_message.Message):
+@typing.final
+class ListCheckpointsRequest(google.protobuf.message.Message):
     """Asks for all checkpoints."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ListCheckpointsRequest: _TypeAlias = ListCheckpointsRequest  # noqa: Y015
+global___ListCheckpointsRequest = ListCheckpointsRequest
 
-@_typing.final
-class ListCheckpointsReply(_message.Message):
+@typing.final
+class ListCheckpointsReply(google.protobuf.message.Message):
     """All checkpoints."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CHECKPOINTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckpointInfo]:
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
+    @property
+    def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckpointInfo]:
         """Oldest first."""
 
     def __init__(
         self,
         *,
-        checkpoints: _abc.Iterable[Global___CheckpointInfo] | None = ...,
+        checkpoints: collections.abc.Iterable[global___CheckpointInfo] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints"]) -> None: ...
 
-Global___ListCheckpointsReply: _TypeAlias = ListCheckpointsReply  # noqa: Y015
+global___ListCheckpointsReply = ListCheckpointsReply
 
-@_typing.final
-class CheckpointInfo(_message.Message):
+@typing.final
+class CheckpointInfo(google.protobuf.message.Message):
     """A complete checkpoint."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: _builtins.int
-    CREATED_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    METADATA_FIELD_NUMBER: _builtins.int
-    SHARDS_FIELD_NUMBER: _builtins.int
-    ROWS_FIELD_NUMBER: _builtins.int
-    BYTES_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    NAME_FIELD_NUMBER: builtins.int
+    CREATED_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """Its name."""
-    created: _builtins.int
+    created: builtins.int
     """Microseconds since 1970, UTC."""
-    metadata: _builtins.str
+    metadata: builtins.str
     """As given."""
-    shards: _builtins.int
+    shards: builtins.int
     """The number of shards that wrote it."""
-    rows: _builtins.int
+    rows: builtins.int
     """Rows in all its tables."""
-    bytes: _builtins.int
+    bytes: builtins.int
     """The size of its files."""
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedCompositeFieldContainer[_table_pb2.TableSpec]:
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.table_pb2.TableSpec]:
         """Its tables' specs."""
 
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
-        created: _builtins.int = ...,
-        tables: _abc.Iterable[_table_pb2.TableSpec] | None = ...,
-        metadata: _builtins.str = ...,
-        shards: _builtins.int = ...,
-        rows: _builtins.int = ...,
-        bytes: _builtins.int = ...,
+        name: builtins.str = ...,
+        created: builtins.int = ...,
+        tables: collections.abc.Iterable[embedps.v1.table_pb2.TableSpec] | None = ...,
+        metadata: builtins.str = ...,
+        shards: builtins.int = ...,
+        rows: builtins.int = ...,
+        bytes: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "created", b"created", "metadata", b"metadata", "name", b"name", "rows", b"rows", "shards", b"shards", "tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "created", b"created", "metadata", b"metadata", "name", b"name", "rows", b"rows", "shards", b"shards", "tables", b"tables"]) -> None: ...
 
-Global___CheckpointInfo: _TypeAlias = CheckpointInfo  # noqa: Y015
+global___CheckpointInfo = CheckpointInfo

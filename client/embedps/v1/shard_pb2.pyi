@@ -3,211 +3,206 @@
 isort:skip_file
 The rows of one shard. Get the shards' addresses from Coordinator.GetCluster.
 
-Authentication: if the cluster has a token, send "authorization: Bearer <token>".
-Errors: a refused call changes nothing. Refusals by embedps carry the trailer "embedps-error";
-a status without it comes from gRPC itself, and the call may or may not have been applied.
+Authentication: if the cluster has a token, send "authorization: Bearer <token>". With its read
+token, a call that could change anything answers PERMISSION_DENIED, and so does a lookup that trains.
+Errors: a refused call changes nothing on this shard. Refusals carry the trailer "embedps-error".
+After a status without it, the call may or may not have been applied.
 Retries: any call may be sent again unchanged. One with a Ticket is applied at most once.
 """
 
-from collections import abc as _abc
-from embedps.v1 import table_pb2 as _table_pb2
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
-import builtins as _builtins
+import builtins
+import collections.abc
+import embedps.v1.table_pb2
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
+import google.protobuf.message
 import sys
-import typing as _typing
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    import typing_extensions
 
-DESCRIPTOR: _descriptor.FileDescriptor
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-@_typing.final
-class Column(_message.Message):
+@typing.final
+class Column(google.protobuf.message.Message):
     """One leaf of a record."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: _builtins.int
-    DTYPE_FIELD_NUMBER: _builtins.int
-    SHAPE_FIELD_NUMBER: _builtins.int
-    OFFSET_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    NAME_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """Its path in the record, such as "ids:values"."""
-    dtype: _builtins.str
+    dtype: builtins.str
     """"int32", "int64", "bool" or "float32"; for embeddings and gradients also "float16" or "bfloat16"."""
-    offset: _builtins.int
+    offset: builtins.int
     """Where its little-endian bytes start in the message's data: a multiple of 8."""
-    @_builtins.property
-    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Row-major."""
 
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
-        dtype: _builtins.str = ...,
-        shape: _abc.Iterable[_builtins.int] | None = ...,
-        offset: _builtins.int = ...,
+        name: builtins.str = ...,
+        dtype: builtins.str = ...,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "offset", b"offset", "shape", b"shape"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "name", b"name", "offset", b"offset", "shape", b"shape"]) -> None: ...
 
-Global___Column: _TypeAlias = Column  # noqa: Y015
+global___Column = Column
 
-@_typing.final
-class Call(_message.Message):
+@typing.final
+class Call(google.protobuf.message.Message):
     """What every request for rows carries."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CLUSTER_FIELD_NUMBER: _builtins.int
-    EPOCH_FIELD_NUMBER: _builtins.int
-    SHARD_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    REVISIONS_FIELD_NUMBER: _builtins.int
-    COLUMNS_FIELD_NUMBER: _builtins.int
-    TICKET_FIELD_NUMBER: _builtins.int
-    SHARED_FIELD_NUMBER: _builtins.int
-    cluster: _builtins.int
+    CLUSTER_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    SHARD_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    REVISIONS_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    SHARED_FIELD_NUMBER: builtins.int
+    ELAPSED_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
     """Cluster.id. Another cluster's is NOT_FOUND."""
-    epoch: _builtins.int
+    epoch: builtins.int
     """Cluster.epoch."""
-    shard: _builtins.int
+    shard: builtins.int
     """The index of the shard that the sender means to reach."""
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """TableInfo.incarnation of each table. Only a push may name a table twice."""
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """TableInfo.incarnation of each table. Only Push and Contains may name a table twice."""
 
-    @_builtins.property
-    def revisions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def revisions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """TableInfo.revision of each. An outdated one is FAILED_PRECONDITION: read the spec again."""
 
-    @_builtins.property
-    def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]:
+    @property
+    def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Column]:
         """The request's record, in the order that the method lists."""
 
-    @_builtins.property
-    def ticket(self) -> Global___Ticket:
+    @property
+    def ticket(self) -> global___Ticket:
         """Required for calls that can change anything."""
 
-    @_builtins.property
-    def shared(self) -> Global___SharedBuffer:
+    @property
+    def shared(self) -> global___SharedBuffer:
         """If set, the data of the request and of the reply are in shared memory."""
+
+    @property
+    def elapsed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Set by the shard, for its journal: by how many microseconds each table's rows have aged."""
 
     def __init__(
         self,
         *,
-        cluster: _builtins.int = ...,
-        epoch: _builtins.int = ...,
-        shard: _builtins.int = ...,
-        tables: _abc.Iterable[_builtins.int] | None = ...,
-        revisions: _abc.Iterable[_builtins.int] | None = ...,
-        columns: _abc.Iterable[Global___Column] | None = ...,
-        ticket: Global___Ticket | None = ...,
-        shared: Global___SharedBuffer | None = ...,
+        cluster: builtins.int = ...,
+        epoch: builtins.int = ...,
+        shard: builtins.int = ...,
+        tables: collections.abc.Iterable[builtins.int] | None = ...,
+        revisions: collections.abc.Iterable[builtins.int] | None = ...,
+        columns: collections.abc.Iterable[global___Column] | None = ...,
+        ticket: global___Ticket | None = ...,
+        shared: global___SharedBuffer | None = ...,
+        elapsed: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["shared", b"shared", "ticket", b"ticket"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "columns", b"columns", "epoch", b"epoch", "revisions", b"revisions", "shard", b"shard", "shared", b"shared", "tables", b"tables", "ticket", b"ticket"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["shared", b"shared", "ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "columns", b"columns", "elapsed", b"elapsed", "epoch", b"epoch", "revisions", b"revisions", "shard", b"shard", "shared", b"shared", "tables", b"tables", "ticket", b"ticket"]) -> None: ...
 
-Global___Call: _TypeAlias = Call  # noqa: Y015
+global___Call = Call
 
-@_typing.final
-class Ticket(_message.Message):
+@typing.final
+class Ticket(google.protobuf.message.Message):
     """Makes a call apply at most once. A repeat gets the first outcome, with rows read again.
     If the shard no longer knows the session or the outcome, it answers ABORTED and applies nothing.
     """
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SESSION_FIELD_NUMBER: _builtins.int
-    SEQUENCE_FIELD_NUMBER: _builtins.int
-    LOWEST_PENDING_FIELD_NUMBER: _builtins.int
-    session: _builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    LOWEST_PENDING_FIELD_NUMBER: builtins.int
+    session: builtins.int
     """From Register."""
-    sequence: _builtins.int
+    sequence: builtins.int
     """Unique within the session, counted from 1."""
-    lowest_pending: _builtins.int
+    lowest_pending: builtins.int
     """The lowest sequence number that the client may still send. Outcomes below it are dropped."""
     def __init__(
         self,
         *,
-        session: _builtins.int = ...,
-        sequence: _builtins.int = ...,
-        lowest_pending: _builtins.int = ...,
+        session: builtins.int = ...,
+        sequence: builtins.int = ...,
+        lowest_pending: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lowest_pending", b"lowest_pending", "sequence", b"sequence", "session", b"session"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lowest_pending", b"lowest_pending", "sequence", b"sequence", "session", b"session"]) -> None: ...
 
-Global___Ticket: _TypeAlias = Ticket  # noqa: Y015
+global___Ticket = Ticket
 
-@_typing.final
-class SharedBuffer(_message.Message):
+@typing.final
+class SharedBuffer(google.protobuf.message.Message):
     """The place of a call's data in a segment."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SEGMENT_FIELD_NUMBER: _builtins.int
-    TURN_FIELD_NUMBER: _builtins.int
-    REQUEST_SIZE_FIELD_NUMBER: _builtins.int
-    REPLY_OFFSET_FIELD_NUMBER: _builtins.int
-    segment: _builtins.int
+    SEGMENT_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    REQUEST_SIZE_FIELD_NUMBER: builtins.int
+    REPLY_OFFSET_FIELD_NUMBER: builtins.int
+    segment: builtins.int
     """OpenSegmentReply.segment. An unknown one is UNAVAILABLE: send the data in the message."""
-    turn: _builtins.int
+    turn: builtins.int
     """Greater than in every earlier call on this segment, so that a late call cannot write to it."""
-    request_size: _builtins.int
+    request_size: builtins.int
     """The request's data is the segment's first bytes, this many."""
-    reply_offset: _builtins.int
+    reply_offset: builtins.int
     """Where the shard puts the reply's data: a multiple of 64, at or past request_size."""
     def __init__(
         self,
         *,
-        segment: _builtins.int = ...,
-        turn: _builtins.int = ...,
-        request_size: _builtins.int = ...,
-        reply_offset: _builtins.int = ...,
+        segment: builtins.int = ...,
+        turn: builtins.int = ...,
+        request_size: builtins.int = ...,
+        reply_offset: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reply_offset", b"reply_offset", "request_size", b"request_size", "segment", b"segment", "turn", b"turn"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reply_offset", b"reply_offset", "request_size", b"request_size", "segment", b"segment", "turn", b"turn"]) -> None: ...
 
-Global___SharedBuffer: _TypeAlias = SharedBuffer  # noqa: Y015
+global___SharedBuffer = SharedBuffer
 
-@_typing.final
-class LookupRequest(_message.Message):
+@typing.final
+class LookupRequest(google.protobuf.message.Message):
     """Reads rows, and admits ids when training."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    CALL_FIELD_NUMBER: _builtins.int
-    TRAINING_FIELD_NUMBER: _builtins.int
-    ROW_DTYPE_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    TRAINING_FIELD_NUMBER: builtins.int
+    ROW_DTYPE_FIELD_NUMBER: builtins.int
+    REPORT_ABSENT_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The columns' bytes."""
-    row_dtype: _builtins.str
+    row_dtype: builtins.str
     """The dtype of the reply's embeddings. Empty: "float32"."""
-    @_builtins.property
-    def call(self) -> Global___Call:
+    report_absent: builtins.bool
+    """Fill in Reply.absent."""
+    @property
+    def call(self) -> global___Call:
         """Tables and columns."""
 
-    @_builtins.property
-    def training(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def training(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each table, how many leading ids of its list are training: refreshed in order, or admitted.
         The others are only read. Empty: none are.
         """
@@ -215,191 +210,183 @@ class LookupRequest(_message.Message):
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        call: Global___Call | None = ...,
-        training: _abc.Iterable[_builtins.int] | None = ...,
-        row_dtype: _builtins.str = ...,
+        data: builtins.bytes = ...,
+        call: global___Call | None = ...,
+        training: collections.abc.Iterable[builtins.int] | None = ...,
+        row_dtype: builtins.str = ...,
+        report_absent: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "data", b"data", "row_dtype", b"row_dtype", "training", b"training"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "data", b"data", "report_absent", b"report_absent", "row_dtype", b"row_dtype", "training", b"training"]) -> None: ...
 
-Global___LookupRequest: _TypeAlias = LookupRequest  # noqa: Y015
+global___LookupRequest = LookupRequest
 
-@_typing.final
-class PushRequest(_message.Message):
+@typing.final
+class PushRequest(google.protobuf.message.Message):
     """Applies gradients. Lists of one table are summed per id, each under its own fence."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class LearningRatesEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class LearningRatesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
-        value: _builtins.float
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
         def __init__(
             self,
             *,
-            key: _builtins.int = ...,
-            value: _builtins.float = ...,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    DATA_FIELD_NUMBER: _builtins.int
-    CALL_FIELD_NUMBER: _builtins.int
-    FENCES_FIELD_NUMBER: _builtins.int
-    LEARNING_RATES_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    FENCES_FIELD_NUMBER: builtins.int
+    LEARNING_RATES_FIELD_NUMBER: builtins.int
+    BEGUN_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The columns' bytes."""
-    @_builtins.property
-    def call(self) -> Global___Call:
+    begun: builtins.bool
+    """Another shard has applied its share of this push before a table was frozen: apply it anyway."""
+    @property
+    def call(self) -> global___Call:
         """Tables and columns."""
 
-    @_builtins.property
-    def fences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def fences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each list, the fence from its lookup: rows created, put or restored since are skipped.
         0, or an empty field, checks only that the row exists.
         """
 
-    @_builtins.property
-    def learning_rates(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+    @property
+    def learning_rates(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """Learning rates for this push, by incarnation. Other tables use their own."""
 
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        call: Global___Call | None = ...,
-        fences: _abc.Iterable[_builtins.int] | None = ...,
-        learning_rates: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        data: builtins.bytes = ...,
+        call: global___Call | None = ...,
+        fences: collections.abc.Iterable[builtins.int] | None = ...,
+        learning_rates: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        begun: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "data", b"data", "fences", b"fences", "learning_rates", b"learning_rates"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["begun", b"begun", "call", b"call", "data", b"data", "fences", b"fences", "learning_rates", b"learning_rates"]) -> None: ...
 
-Global___PushRequest: _TypeAlias = PushRequest  # noqa: Y015
+global___PushRequest = PushRequest
 
-@_typing.final
-class PutRequest(_message.Message):
+@typing.final
+class PutRequest(google.protobuf.message.Message):
     """Writes rows and resets their optimizer state."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    CALL_FIELD_NUMBER: _builtins.int
-    NEVER_EVICT_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    NEVER_EVICT_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The columns' bytes."""
-    never_evict: _builtins.bool
+    never_evict: builtins.bool
     """Answer RESOURCE_EXHAUSTED rather than evict."""
-    @_builtins.property
-    def call(self) -> Global___Call:
+    @property
+    def call(self) -> global___Call:
         """Tables and columns."""
 
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        call: Global___Call | None = ...,
-        never_evict: _builtins.bool = ...,
+        data: builtins.bytes = ...,
+        call: global___Call | None = ...,
+        never_evict: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "data", b"data", "never_evict", b"never_evict"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "data", b"data", "never_evict", b"never_evict"]) -> None: ...
 
-Global___PutRequest: _TypeAlias = PutRequest  # noqa: Y015
+global___PutRequest = PutRequest
 
-@_typing.final
-class IdsRequest(_message.Message):
-    """A call without options."""
+@typing.final
+class IdsRequest(google.protobuf.message.Message):
+    """A call with nothing but ids."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    CALL_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    FENCES_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The columns' bytes."""
-    @_builtins.property
-    def call(self) -> Global___Call:
+    @property
+    def call(self) -> global___Call:
         """Tables and columns."""
+
+    @property
+    def fences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Contains: as PushRequest.fences, so that a row whose gradient would be skipped counts as absent."""
 
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        call: Global___Call | None = ...,
+        data: builtins.bytes = ...,
+        call: global___Call | None = ...,
+        fences: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "data", b"data"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "data", b"data", "fences", b"fences"]) -> None: ...
 
-Global___IdsRequest: _TypeAlias = IdsRequest  # noqa: Y015
+global___IdsRequest = IdsRequest
 
-@_typing.final
-class ExportRequest(_message.Message):
+@typing.final
+class ExportRequest(google.protobuf.message.Message):
     """Asks for the next page of an export. The shard keeps nothing between pages."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    CALL_FIELD_NUMBER: _builtins.int
-    SCAN_FIELD_NUMBER: _builtins.int
-    IDS_ONLY_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    SCAN_FIELD_NUMBER: builtins.int
+    IDS_ONLY_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The columns' bytes."""
-    ids_only: _builtins.bool
+    ids_only: builtins.bool
     """Leave the values column empty."""
-    @_builtins.property
-    def call(self) -> Global___Call:
+    @property
+    def call(self) -> global___Call:
         """One table, and the same columns for every page."""
 
-    @_builtins.property
-    def scan(self) -> Global___Scan:
+    @property
+    def scan(self) -> global___Scan:
         """From the previous reply. Unset: start."""
 
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        call: Global___Call | None = ...,
-        scan: Global___Scan | None = ...,
-        ids_only: _builtins.bool = ...,
+        data: builtins.bytes = ...,
+        call: global___Call | None = ...,
+        scan: global___Scan | None = ...,
+        ids_only: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "scan", b"scan"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "data", b"data", "ids_only", b"ids_only", "scan", b"scan"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "scan", b"scan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "data", b"data", "ids_only", b"ids_only", "scan", b"scan"]) -> None: ...
 
-Global___ExportRequest: _TypeAlias = ExportRequest  # noqa: Y015
+global___ExportRequest = ExportRequest
 
-@_typing.final
-class Scan(_message.Message):
+@typing.final
+class Scan(google.protobuf.message.Message):
     """How far an export has come."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     class _Stage:
-        ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
 
-    class _StageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Scan._Stage.ValueType], _builtins.type):
-        DESCRIPTOR: _descriptor.EnumDescriptor
+    class _StageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Scan._Stage.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         ERASURES: Scan._Stage.ValueType  # 0
         """Erased ids."""
         ROWS: Scan._Stage.ValueType  # 1
@@ -421,437 +408,554 @@ class Scan(_message.Message):
     INTERRUPTED: Scan.Stage.ValueType  # 3
     """Nothing: the shard restarted, and the export must start again."""
 
-    STAGE_FIELD_NUMBER: _builtins.int
-    CURSOR_FIELD_NUMBER: _builtins.int
-    POSITION_FIELD_NUMBER: _builtins.int
-    NUMBER_FIELD_NUMBER: _builtins.int
-    PROCESS_FIELD_NUMBER: _builtins.int
-    ROWS_FIELD_NUMBER: _builtins.int
-    stage: Global___Scan.Stage.ValueType
+    STAGE_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    stage: global___Scan.Stage.ValueType
     """What the next page holds."""
-    position: _builtins.int
+    position: builtins.int
     """Opaque."""
-    number: _builtins.int
+    number: builtins.int
     """Opaque."""
-    process: _builtins.int
+    process: builtins.int
     """Opaque."""
-    rows: _builtins.int
+    rows: builtins.int
     """Rows in the table when the export began."""
-    @_builtins.property
-    def cursor(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def cursor(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Two numbers that mark the export's start: the `since` of the next delta."""
 
     def __init__(
         self,
         *,
-        stage: Global___Scan.Stage.ValueType = ...,
-        cursor: _abc.Iterable[_builtins.int] | None = ...,
-        position: _builtins.int = ...,
-        number: _builtins.int = ...,
-        process: _builtins.int = ...,
-        rows: _builtins.int = ...,
+        stage: global___Scan.Stage.ValueType = ...,
+        cursor: collections.abc.Iterable[builtins.int] | None = ...,
+        position: builtins.int = ...,
+        number: builtins.int = ...,
+        process: builtins.int = ...,
+        rows: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "number", b"number", "position", b"position", "process", b"process", "rows", b"rows", "stage", b"stage"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "number", b"number", "position", b"position", "process", b"process", "rows", b"rows", "stage", b"stage"]) -> None: ...
 
-Global___Scan: _TypeAlias = Scan  # noqa: Y015
+global___Scan = Scan
 
-@_typing.final
-class Reply(_message.Message):
+@typing.final
+class Reply(google.protobuf.message.Message):
     """The answer to any call for rows."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    COLUMNS_FIELD_NUMBER: _builtins.int
-    FENCES_FIELD_NUMBER: _builtins.int
-    SCAN_FIELD_NUMBER: _builtins.int
-    LAST_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    FENCES_FIELD_NUMBER: builtins.int
+    SCAN_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    ABSENT_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The columns' bytes, unless the call used shared memory."""
-    last: _builtins.bool
+    last: builtins.bool
     """In a stream of calls: the shard has too many open, and reads no further request from this one."""
-    @_builtins.property
-    def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]:
+    absent: builtins.bytes
+    """Lookup, if asked: a bit for each id, the highest first, set if it had no row when the call came.
+    For the repeat of a training lookup: if it has none now.
+    """
+    @property
+    def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Column]:
         """The reply's record."""
 
-    @_builtins.property
-    def fences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def fences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Lookup: for each table, the fence to push its gradients with."""
 
-    @_builtins.property
-    def scan(self) -> Global___Scan:
+    @property
+    def scan(self) -> global___Scan:
         """Export: send it back for the next page."""
 
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        columns: _abc.Iterable[Global___Column] | None = ...,
-        fences: _abc.Iterable[_builtins.int] | None = ...,
-        scan: Global___Scan | None = ...,
-        last: _builtins.bool = ...,
+        data: builtins.bytes = ...,
+        columns: collections.abc.Iterable[global___Column] | None = ...,
+        fences: collections.abc.Iterable[builtins.int] | None = ...,
+        scan: global___Scan | None = ...,
+        last: builtins.bool = ...,
+        absent: builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["scan", b"scan"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "data", b"data", "fences", b"fences", "last", b"last", "scan", b"scan"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["scan", b"scan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["absent", b"absent", "columns", b"columns", "data", b"data", "fences", b"fences", "last", b"last", "scan", b"scan"]) -> None: ...
 
-Global___Reply: _TypeAlias = Reply  # noqa: Y015
+global___Reply = Reply
 
-@_typing.final
-class Chunk(_message.Message):
+@typing.final
+class Chunk(google.protobuf.message.Message):
     """A piece of a serialized request or Reply."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    METHOD_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The next bytes."""
-    method: _builtins.str
+    method: builtins.str
     """In a request's first chunk: the method, such as "Lookup"."""
-    size: _builtins.int
+    size: builtins.int
     """In the first chunk: the whole message's size, about 1 GiB at most."""
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        method: _builtins.str = ...,
-        size: _builtins.int = ...,
+        data: builtins.bytes = ...,
+        method: builtins.str = ...,
+        size: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "method", b"method", "size", b"size"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "method", b"method", "size", b"size"]) -> None: ...
 
-Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
+global___Chunk = Chunk
 
-@_typing.final
-class RegisterRequest(_message.Message):
+@typing.final
+class CheckRoomRequest(google.protobuf.message.Message):
+    """Asks whether rows would fit."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: builtins.int
+    TABLE_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    LEAVING_FIELD_NUMBER: builtins.int
+    ARRIVING_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
+    """Cluster.id."""
+    table: builtins.int
+    """TableInfo.incarnation."""
+    revision: builtins.int
+    """TableInfo.revision."""
+    leaving: builtins.int
+    """Resident rows that will be erased first."""
+    arriving: builtins.int
+    """New rows that will be put then."""
+    def __init__(
+        self,
+        *,
+        cluster: builtins.int = ...,
+        table: builtins.int = ...,
+        revision: builtins.int = ...,
+        leaving: builtins.int = ...,
+        arriving: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arriving", b"arriving", "cluster", b"cluster", "leaving", b"leaving", "revision", b"revision", "table", b"table"]) -> None: ...
+
+global___CheckRoomRequest = CheckRoomRequest
+
+@typing.final
+class CheckRoomReply(google.protobuf.message.Message):
+    """They would."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___CheckRoomReply = CheckRoomReply
+
+@typing.final
+class HottestRequest(google.protobuf.message.Message):
+    """Asks for the rows that are worth most."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: builtins.int
+    TABLE_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
+    """Cluster.id."""
+    table: builtins.int
+    """TableInfo.incarnation."""
+    revision: builtins.int
+    """TableInfo.revision, or an earlier one."""
+    count: builtins.int
+    """At most 1,000,000."""
+    def __init__(
+        self,
+        *,
+        cluster: builtins.int = ...,
+        table: builtins.int = ...,
+        revision: builtins.int = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "count", b"count", "revision", b"revision", "table", b"table"]) -> None: ...
+
+global___HottestRequest = HottestRequest
+
+@typing.final
+class HottestReply(google.protobuf.message.Message):
+    """Best first. Fewer than were asked for, if the shard has no more."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
+    ids: builtins.bytes
+    """Little-endian int64."""
+    scores: builtins.bytes
+    """Little-endian int32 for each: 64 times the binary logarithm of its count under "lfu", and else 0."""
+    def __init__(
+        self,
+        *,
+        ids: builtins.bytes = ...,
+        scores: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "scores", b"scores"]) -> None: ...
+
+global___HottestReply = HottestReply
+
+@typing.final
+class RegisterRequest(google.protobuf.message.Message):
     """Asks for a session."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CLUSTER_FIELD_NUMBER: _builtins.int
-    cluster: _builtins.int
+    CLUSTER_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
     """Cluster.id."""
     def __init__(
         self,
         *,
-        cluster: _builtins.int = ...,
+        cluster: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster"]) -> None: ...
 
-Global___RegisterRequest: _TypeAlias = RegisterRequest  # noqa: Y015
+global___RegisterRequest = RegisterRequest
 
-@_typing.final
-class RegisterReply(_message.Message):
+@typing.final
+class RegisterReply(google.protobuf.message.Message):
     """A new session."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SESSION_FIELD_NUMBER: _builtins.int
-    session: _builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
+    session: builtins.int
     """For Ticket.session on this shard."""
     def __init__(
         self,
         *,
-        session: _builtins.int = ...,
+        session: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
 
-Global___RegisterReply: _TypeAlias = RegisterReply  # noqa: Y015
+global___RegisterReply = RegisterReply
 
-@_typing.final
-class OpenSegmentRequest(_message.Message):
+@typing.final
+class OpenSegmentRequest(google.protobuf.message.Message):
     """Asks for shared memory."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SIZE_FIELD_NUMBER: _builtins.int
-    size: _builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    size: builtins.int
     """In bytes."""
     def __init__(
         self,
         *,
-        size: _builtins.int = ...,
+        size: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["size", b"size"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["size", b"size"]) -> None: ...
 
-Global___OpenSegmentRequest: _TypeAlias = OpenSegmentRequest  # noqa: Y015
+global___OpenSegmentRequest = OpenSegmentRequest
 
-@_typing.final
-class OpenSegmentReply(_message.Message):
+@typing.final
+class OpenSegmentReply(google.protobuf.message.Message):
     """A memfd named "embedps-<segment as 16 hex digits>". The client opens /proc/<pid>/fd/<fd> and holds
     a shared flock on it; the shard frees the segment once nobody does.
     """
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SEGMENT_FIELD_NUMBER: _builtins.int
-    PID_FIELD_NUMBER: _builtins.int
-    FD_FIELD_NUMBER: _builtins.int
-    segment: _builtins.int
+    SEGMENT_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    FD_FIELD_NUMBER: builtins.int
+    segment: builtins.int
     """For SharedBuffer.segment."""
-    pid: _builtins.int
+    pid: builtins.int
     """The shard's process."""
-    fd: _builtins.int
+    fd: builtins.int
     """The memfd in that process."""
     def __init__(
         self,
         *,
-        segment: _builtins.int = ...,
-        pid: _builtins.int = ...,
-        fd: _builtins.int = ...,
+        segment: builtins.int = ...,
+        pid: builtins.int = ...,
+        fd: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fd", b"fd", "pid", b"pid", "segment", b"segment"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fd", b"fd", "pid", b"pid", "segment", b"segment"]) -> None: ...
 
-Global___OpenSegmentReply: _TypeAlias = OpenSegmentReply  # noqa: Y015
+global___OpenSegmentReply = OpenSegmentReply
 
-@_typing.final
-class GetStatusRequest(_message.Message):
+@typing.final
+class OpenSocketRequest(google.protobuf.message.Message):
+    """Asks for the way to a socket."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___OpenSocketRequest = OpenSocketRequest
+
+@typing.final
+class OpenSocketReply(google.protobuf.message.Message):
+    """Connect to this port of the shard's host. Read the greeting; if it is another, so is the process.
+    Send the key. Then send any number of requests, each after the reply to the one before.
+
+    A request or reply is two little-endian uint32, a size and a code, and then that many bytes.
+    Request: code 1 Lookup, 2 Push, 3 Put, 4 Erase, 5 Contains, 6 Clear or 7 Export, and its message.
+    Reply: code 0 and a Reply, or else a gRPC status code and its text in UTF-8. To that code 256 is
+    added for a refusal, which changed nothing. Requests and replies are limited to 64 MiB of data.
+    The shard may close the connection at any time; the call may then have been applied.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PORT_FIELD_NUMBER: builtins.int
+    GREETING_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    port: builtins.int
+    """0 if the shard has none, as under TLS."""
+    greeting: builtins.bytes
+    """16 bytes."""
+    key: builtins.bytes
+    """32 bytes, good for as long as the shard's process lives. It stands in for the token that asked."""
+    def __init__(
+        self,
+        *,
+        port: builtins.int = ...,
+        greeting: builtins.bytes = ...,
+        key: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["greeting", b"greeting", "key", b"key", "port", b"port"]) -> None: ...
+
+global___OpenSocketReply = OpenSocketReply
+
+@typing.final
+class GetStatusRequest(google.protobuf.message.Message):
     """Asks for a shard's status."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TABLES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    TABLES_FIELD_NUMBER: builtins.int
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Incarnations to report on. Empty: all tables."""
 
     def __init__(
         self,
         *,
-        tables: _abc.Iterable[_builtins.int] | None = ...,
+        tables: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tables", b"tables"]) -> None: ...
 
-Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
+global___GetStatusRequest = GetStatusRequest
 
-@_typing.final
-class ShardStatus(_message.Message):
+@typing.final
+class ShardStatus(google.protobuf.message.Message):
     """A shard's health and counters."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class MethodsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class MethodsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        @_builtins.property
-        def value(self) -> Global___MethodStatus: ...
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___MethodStatus: ...
         def __init__(
             self,
             *,
-            key: _builtins.str = ...,
-            value: Global___MethodStatus | None = ...,
+            key: builtins.str = ...,
+            value: global___MethodStatus | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    INDEX_FIELD_NUMBER: _builtins.int
-    PID_FIELD_NUMBER: _builtins.int
-    NODE_FIELD_NUMBER: _builtins.int
-    REVISION_FIELD_NUMBER: _builtins.int
-    LOST_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    MEMORY_BUDGET_FIELD_NUMBER: _builtins.int
-    SNAPSHOTS_FIELD_NUMBER: _builtins.int
-    LONGEST_STALL_FIELD_NUMBER: _builtins.int
-    CHECKPOINT_BYTES_FIELD_NUMBER: _builtins.int
-    METHODS_FIELD_NUMBER: _builtins.int
-    CLUSTER_FIELD_NUMBER: _builtins.int
-    WRITE_ERROR_FIELD_NUMBER: _builtins.int
-    index: _builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    MEMORY_BUDGET_FIELD_NUMBER: builtins.int
+    SNAPSHOTS_FIELD_NUMBER: builtins.int
+    LONGEST_STALL_FIELD_NUMBER: builtins.int
+    CHECKPOINT_BYTES_FIELD_NUMBER: builtins.int
+    METHODS_FIELD_NUMBER: builtins.int
+    CLUSTER_FIELD_NUMBER: builtins.int
+    WRITE_ERROR_FIELD_NUMBER: builtins.int
+    index: builtins.int
     """Its index in the cluster."""
-    pid: _builtins.int
+    pid: builtins.int
     """Its process."""
-    node: _builtins.str
+    node: builtins.str
     """Its machine."""
-    revision: _builtins.int
+    revision: builtins.int
     """The last catalog revision that it applied."""
-    lost: _builtins.str
+    lost: builtins.str
     """Why it holds no state at all; empty if it does."""
-    memory_budget: _builtins.int
+    memory_budget: builtins.int
     """Bytes that tables may take."""
-    snapshots: _builtins.int
+    snapshots: builtins.int
     """Snapshots taken by this process."""
-    longest_stall: _builtins.float
-    """The longest that one of them held up calls, in seconds."""
-    checkpoint_bytes: _builtins.int
+    longest_stall: builtins.float
+    """The longest that a snapshot, a checkpoint or a clone held up calls, in seconds."""
+    checkpoint_bytes: builtins.int
     """Checkpoint bytes that this process has read and written."""
-    cluster: _builtins.int
+    cluster: builtins.int
     """Its cluster; 0 if it holds no state."""
-    write_error: _builtins.str
-    """Why the journal's last append failed; empty if it worked."""
-    @_builtins.property
-    def tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableStatus]:
+    write_error: builtins.str
+    """Why the disk refused the last change or snapshot; empty if it took them."""
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TableStatus]:
         """The tables asked for that it has."""
 
-    @_builtins.property
-    def methods(self) -> _containers.MessageMap[_builtins.str, Global___MethodStatus]:
+    @property
+    def methods(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___MethodStatus]:
         """What this process has served, by method."""
 
     def __init__(
         self,
         *,
-        index: _builtins.int = ...,
-        pid: _builtins.int = ...,
-        node: _builtins.str = ...,
-        revision: _builtins.int = ...,
-        lost: _builtins.str = ...,
-        tables: _abc.Iterable[Global___TableStatus] | None = ...,
-        memory_budget: _builtins.int = ...,
-        snapshots: _builtins.int = ...,
-        longest_stall: _builtins.float = ...,
-        checkpoint_bytes: _builtins.int = ...,
-        methods: _abc.Mapping[_builtins.str, Global___MethodStatus] | None = ...,
-        cluster: _builtins.int = ...,
-        write_error: _builtins.str = ...,
+        index: builtins.int = ...,
+        pid: builtins.int = ...,
+        node: builtins.str = ...,
+        revision: builtins.int = ...,
+        lost: builtins.str = ...,
+        tables: collections.abc.Iterable[global___TableStatus] | None = ...,
+        memory_budget: builtins.int = ...,
+        snapshots: builtins.int = ...,
+        longest_stall: builtins.float = ...,
+        checkpoint_bytes: builtins.int = ...,
+        methods: collections.abc.Mapping[builtins.str, global___MethodStatus] | None = ...,
+        cluster: builtins.int = ...,
+        write_error: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "cluster", b"cluster", "index", b"index", "longest_stall", b"longest_stall", "lost", b"lost", "memory_budget", b"memory_budget", "methods", b"methods", "node", b"node", "pid", b"pid", "revision", b"revision", "snapshots", b"snapshots", "tables", b"tables", "write_error", b"write_error"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "cluster", b"cluster", "index", b"index", "longest_stall", b"longest_stall", "lost", b"lost", "memory_budget", b"memory_budget", "methods", b"methods", "node", b"node", "pid", b"pid", "revision", b"revision", "snapshots", b"snapshots", "tables", b"tables", "write_error", b"write_error"]) -> None: ...
 
-Global___ShardStatus: _TypeAlias = ShardStatus  # noqa: Y015
+global___ShardStatus = ShardStatus
 
-@_typing.final
-class TableStatus(_message.Message):
+@typing.final
+class TableStatus(google.protobuf.message.Message):
     """One table on one shard."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INFO_FIELD_NUMBER: _builtins.int
-    ROWS_FIELD_NUMBER: _builtins.int
-    BYTES_FIELD_NUMBER: _builtins.int
-    COUNTERS_FIELD_NUMBER: _builtins.int
-    LOST_FIELD_NUMBER: _builtins.int
-    rows: _builtins.int
+    INFO_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    COUNTERS_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    rows: builtins.int
     """Resident rows."""
-    bytes: _builtins.int
+    bytes: builtins.int
     """Memory in use."""
-    lost: _builtins.str
+    lost: builtins.str
     """Why its rows are gone; empty if they are not."""
-    @_builtins.property
-    def info(self) -> _table_pb2.TableInfo:
+    @property
+    def info(self) -> embedps.v1.table_pb2.TableInfo:
         """As this shard knows it."""
 
-    @_builtins.property
-    def counters(self) -> Global___TableCounters:
+    @property
+    def counters(self) -> global___TableCounters:
         """Its counters."""
 
     def __init__(
         self,
         *,
-        info: _table_pb2.TableInfo | None = ...,
-        rows: _builtins.int = ...,
-        bytes: _builtins.int = ...,
-        counters: Global___TableCounters | None = ...,
-        lost: _builtins.str = ...,
+        info: embedps.v1.table_pb2.TableInfo | None = ...,
+        rows: builtins.int = ...,
+        bytes: builtins.int = ...,
+        counters: global___TableCounters | None = ...,
+        lost: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "info", b"info"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "counters", b"counters", "info", b"info", "lost", b"lost", "rows", b"rows"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["counters", b"counters", "info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "counters", b"counters", "info", b"info", "lost", b"lost", "rows", b"rows"]) -> None: ...
 
-Global___TableStatus: _TypeAlias = TableStatus  # noqa: Y015
+global___TableStatus = TableStatus
 
-@_typing.final
-class TableCounters(_message.Message):
+@typing.final
+class TableCounters(google.protobuf.message.Message):
     """Counts since a table was created or restored."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    HITS_FIELD_NUMBER: _builtins.int
-    MISSES_FIELD_NUMBER: _builtins.int
-    EVICTIONS_FIELD_NUMBER: _builtins.int
-    STALE_GRADIENTS_FIELD_NUMBER: _builtins.int
-    hits: _builtins.int
+    HITS_FIELD_NUMBER: builtins.int
+    MISSES_FIELD_NUMBER: builtins.int
+    EVICTIONS_FIELD_NUMBER: builtins.int
+    STALE_GRADIENTS_FIELD_NUMBER: builtins.int
+    OVERFLOWS_FIELD_NUMBER: builtins.int
+    EXPIRED_FIELD_NUMBER: builtins.int
+    READ_HITS_FIELD_NUMBER: builtins.int
+    READ_MISSES_FIELD_NUMBER: builtins.int
+    hits: builtins.int
     """Distinct ids of training lookups that had a row."""
-    misses: _builtins.int
+    misses: builtins.int
     """Those that had none."""
-    evictions: _builtins.int
+    evictions: builtins.int
     """Rows pushed out for lack of room."""
-    stale_gradients: _builtins.int
+    stale_gradients: builtins.int
     """Gradients that were fenced."""
+    overflows: builtins.int
+    """Updates that were left out because the row or its optimizer state would not have stayed finite."""
+    expired: builtins.int
+    """Rows that outlived the ttl."""
+    read_hits: builtins.int
+    """Distinct ids that were only read, and had a row. Reads are not journalled: a restart resets this."""
+    read_misses: builtins.int
+    """Those that had none."""
     def __init__(
         self,
         *,
-        hits: _builtins.int = ...,
-        misses: _builtins.int = ...,
-        evictions: _builtins.int = ...,
-        stale_gradients: _builtins.int = ...,
+        hits: builtins.int = ...,
+        misses: builtins.int = ...,
+        evictions: builtins.int = ...,
+        stale_gradients: builtins.int = ...,
+        overflows: builtins.int = ...,
+        expired: builtins.int = ...,
+        read_hits: builtins.int = ...,
+        read_misses: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evictions", b"evictions", "hits", b"hits", "misses", b"misses", "stale_gradients", b"stale_gradients"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["evictions", b"evictions", "expired", b"expired", "hits", b"hits", "misses", b"misses", "overflows", b"overflows", "read_hits", b"read_hits", "read_misses", b"read_misses", "stale_gradients", b"stale_gradients"]) -> None: ...
 
-Global___TableCounters: _TypeAlias = TableCounters  # noqa: Y015
+global___TableCounters = TableCounters
 
-@_typing.final
-class MethodStatus(_message.Message):
+@typing.final
+class MethodStatus(google.protobuf.message.Message):
     """Totals for one method."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CALLS_FIELD_NUMBER: _builtins.int
-    SECONDS_FIELD_NUMBER: _builtins.int
-    IDS_FIELD_NUMBER: _builtins.int
-    calls: _builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    calls: builtins.int
     """Calls answered."""
-    seconds: _builtins.float
+    seconds: builtins.float
     """Time spent on them, waiting for the shard included."""
-    ids: _builtins.int
+    ids: builtins.int
     """Ids in them."""
     def __init__(
         self,
         *,
-        calls: _builtins.int = ...,
-        seconds: _builtins.float = ...,
-        ids: _builtins.int = ...,
+        calls: builtins.int = ...,
+        seconds: builtins.float = ...,
+        ids: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "ids", b"ids", "seconds", b"seconds"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "ids", b"ids", "seconds", b"seconds"]) -> None: ...
 
-Global___MethodStatus: _TypeAlias = MethodStatus  # noqa: Y015
+global___MethodStatus = MethodStatus

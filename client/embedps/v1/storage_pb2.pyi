@@ -3,297 +3,305 @@
 isort:skip_file
 Messages inside stored files. docs/formats.md says how they are framed."""
 
-from collections import abc as _abc
-from embedps.v1 import control_pb2 as _control_pb2
-from embedps.v1 import coordinator_pb2 as _coordinator_pb2
-from embedps.v1 import shard_pb2 as _shard_pb2
-from embedps.v1 import table_pb2 as _table_pb2
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf.internal import containers as _containers
-import builtins as _builtins
-import sys
-import typing as _typing
+import builtins
+import collections.abc
+import embedps.v1.control_pb2
+import embedps.v1.coordinator_pb2
+import embedps.v1.shard_pb2
+import embedps.v1.table_pb2
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.message
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
-else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-DESCRIPTOR: _descriptor.FileDescriptor
-
-@_typing.final
-class SnapshotHeader(_message.Message):
+@typing.final
+class SnapshotHeader(google.protobuf.message.Message):
     """Opens a shard's snapshot."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CLUSTER_FIELD_NUMBER: _builtins.int
-    INDEX_FIELD_NUMBER: _builtins.int
-    SHARDS_FIELD_NUMBER: _builtins.int
-    REVISION_FIELD_NUMBER: _builtins.int
-    TABLES_FIELD_NUMBER: _builtins.int
-    LOST_FIELD_NUMBER: _builtins.int
-    SESSIONS_FIELD_NUMBER: _builtins.int
-    cluster: _builtins.int
+    CLUSTER_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    SESSIONS_FIELD_NUMBER: builtins.int
+    CHANGE_FIELD_NUMBER: builtins.int
+    RETIRED_SESSIONS_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
     """Cluster.id."""
-    index: _builtins.int
+    index: builtins.int
     """The shard's index."""
-    shards: _builtins.int
+    shards: builtins.int
     """The number of shards."""
-    revision: _builtins.int
+    revision: builtins.int
     """The last catalog revision applied."""
-    tables: _builtins.int
+    tables: builtins.int
     """How many tables follow."""
-    @_builtins.property
-    def lost(self) -> _containers.RepeatedCompositeFieldContainer[_shard_pb2.TableStatus]:
+    change: builtins.int
+    """Change.id of that revision; 0 if it is not known."""
+    retired_sessions: builtins.bytes
+    """Oldest first, two little-endian uint64 each: a dropped session, and its lowest unused sequence number."""
+    @property
+    def lost(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.shard_pb2.TableStatus]:
         """Tables whose rows are gone."""
 
-    @_builtins.property
-    def sessions(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredSession]:
+    @property
+    def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoredSession]:
         """Least recently used first."""
 
     def __init__(
         self,
         *,
-        cluster: _builtins.int = ...,
-        index: _builtins.int = ...,
-        shards: _builtins.int = ...,
-        revision: _builtins.int = ...,
-        tables: _builtins.int = ...,
-        lost: _abc.Iterable[_shard_pb2.TableStatus] | None = ...,
-        sessions: _abc.Iterable[Global___StoredSession] | None = ...,
+        cluster: builtins.int = ...,
+        index: builtins.int = ...,
+        shards: builtins.int = ...,
+        revision: builtins.int = ...,
+        tables: builtins.int = ...,
+        lost: collections.abc.Iterable[embedps.v1.shard_pb2.TableStatus] | None = ...,
+        sessions: collections.abc.Iterable[global___StoredSession] | None = ...,
+        change: builtins.int = ...,
+        retired_sessions: builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "index", b"index", "lost", b"lost", "revision", b"revision", "sessions", b"sessions", "shards", b"shards", "tables", b"tables"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["change", b"change", "cluster", b"cluster", "index", b"index", "lost", b"lost", "retired_sessions", b"retired_sessions", "revision", b"revision", "sessions", b"sessions", "shards", b"shards", "tables", b"tables"]) -> None: ...
 
-Global___SnapshotHeader: _TypeAlias = SnapshotHeader  # noqa: Y015
+global___SnapshotHeader = SnapshotHeader
 
-@_typing.final
-class StoredSession(_message.Message):
+@typing.final
+class StoredSession(google.protobuf.message.Message):
     """What a shard remembers of one client."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ID_FIELD_NUMBER: _builtins.int
-    FLOOR_FIELD_NUMBER: _builtins.int
-    OUTCOMES_FIELD_NUMBER: _builtins.int
-    id: _builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    FLOOR_FIELD_NUMBER: builtins.int
+    OUTCOMES_FIELD_NUMBER: builtins.int
+    id: builtins.int
     """Ticket.session."""
-    floor: _builtins.int
+    floor: builtins.int
     """Sequence numbers below this are refused."""
-    @_builtins.property
-    def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredOutcome]:
+    @property
+    def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoredOutcome]:
         """Oldest first."""
 
     def __init__(
         self,
         *,
-        id: _builtins.int = ...,
-        floor: _builtins.int = ...,
-        outcomes: _abc.Iterable[Global___StoredOutcome] | None = ...,
+        id: builtins.int = ...,
+        floor: builtins.int = ...,
+        outcomes: collections.abc.Iterable[global___StoredOutcome] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor", b"floor", "id", b"id", "outcomes", b"outcomes"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["floor", b"floor", "id", b"id", "outcomes", b"outcomes"]) -> None: ...
 
-Global___StoredSession: _TypeAlias = StoredSession  # noqa: Y015
+global___StoredSession = StoredSession
 
-@_typing.final
-class StoredOutcome(_message.Message):
+@typing.final
+class StoredOutcome(google.protobuf.message.Message):
     """What one call did."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SEQUENCE_FIELD_NUMBER: _builtins.int
-    KIND_FIELD_NUMBER: _builtins.int
-    NUMBERS_FIELD_NUMBER: _builtins.int
-    EVICTED_FIELD_NUMBER: _builtins.int
-    sequence: _builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    NUMBERS_FIELD_NUMBER: builtins.int
+    EVICTED_FIELD_NUMBER: builtins.int
+    sequence: builtins.int
     """Ticket.sequence."""
-    kind: _builtins.int
+    kind: builtins.int
     """The kind of its journal record."""
-    evicted: _builtins.bytes
+    evicted: builtins.bytes
     """Evicted ids, as little-endian int64."""
-    @_builtins.property
-    def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    @property
+    def numbers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Counts and fences."""
 
     def __init__(
         self,
         *,
-        sequence: _builtins.int = ...,
-        kind: _builtins.int = ...,
-        numbers: _abc.Iterable[_builtins.int] | None = ...,
-        evicted: _builtins.bytes = ...,
+        sequence: builtins.int = ...,
+        kind: builtins.int = ...,
+        numbers: collections.abc.Iterable[builtins.int] | None = ...,
+        evicted: builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "kind", b"kind", "numbers", b"numbers", "sequence", b"sequence"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["evicted", b"evicted", "kind", b"kind", "numbers", b"numbers", "sequence", b"sequence"]) -> None: ...
 
-Global___StoredOutcome: _TypeAlias = StoredOutcome  # noqa: Y015
+global___StoredOutcome = StoredOutcome
 
-@_typing.final
-class TableHeader(_message.Message):
-    """Opens one shard's part of one table. Its columns follow."""
+@typing.final
+class TableHeader(google.protobuf.message.Message):
+    """Describes one shard's rows of one table. Its columns follow."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INFO_FIELD_NUMBER: _builtins.int
-    INDEX_FIELD_NUMBER: _builtins.int
-    SHARDS_FIELD_NUMBER: _builtins.int
-    ROWS_FIELD_NUMBER: _builtins.int
-    WAITING_FIELD_NUMBER: _builtins.int
-    CLOCK_FIELD_NUMBER: _builtins.int
-    OLDEST_CURSOR_FIELD_NUMBER: _builtins.int
-    ERASURES_FIELD_NUMBER: _builtins.int
-    ERASURES_KEPT_FIELD_NUMBER: _builtins.int
-    COUNTERS_FIELD_NUMBER: _builtins.int
-    index: _builtins.int
+    INFO_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    CLOCK_FIELD_NUMBER: builtins.int
+    OLDEST_CURSOR_FIELD_NUMBER: builtins.int
+    ERASURES_FIELD_NUMBER: builtins.int
+    ERASURES_KEPT_FIELD_NUMBER: builtins.int
+    COUNTERS_FIELD_NUMBER: builtins.int
+    SHELTERED_FIELD_NUMBER: builtins.int
+    DECAY_FIELD_NUMBER: builtins.int
+    index: builtins.int
     """The shard's index."""
-    shards: _builtins.int
+    shards: builtins.int
     """The number of shards."""
-    rows: _builtins.int
+    rows: builtins.int
     """Resident rows."""
-    waiting: _builtins.int
+    waiting: builtins.int
     """Ids that are counted but not yet admitted."""
-    clock: _builtins.int
+    clock: builtins.int
     """Advances with every change."""
-    oldest_cursor: _builtins.int
+    oldest_cursor: builtins.int
     """Cursors from before this clock have expired."""
-    erasures: _builtins.int
+    erasures: builtins.int
     """Erasures ever recorded."""
-    erasures_kept: _builtins.int
+    erasures_kept: builtins.int
     """How many of the last of them follow."""
-    @_builtins.property
-    def info(self) -> _table_pb2.TableInfo:
+    sheltered: builtins.int
+    """Under "lfu": how many of the most recent rows are sheltered."""
+    decay: builtins.int
+    """Under "lfu": 64 for each use that has not yet lowered the scores."""
+    @property
+    def info(self) -> embedps.v1.table_pb2.TableInfo:
         """The table."""
 
-    @_builtins.property
-    def counters(self) -> _shard_pb2.TableCounters:
+    @property
+    def counters(self) -> embedps.v1.shard_pb2.TableCounters:
         """Its counters."""
 
     def __init__(
         self,
         *,
-        info: _table_pb2.TableInfo | None = ...,
-        index: _builtins.int = ...,
-        shards: _builtins.int = ...,
-        rows: _builtins.int = ...,
-        waiting: _builtins.int = ...,
-        clock: _builtins.int = ...,
-        oldest_cursor: _builtins.int = ...,
-        erasures: _builtins.int = ...,
-        erasures_kept: _builtins.int = ...,
-        counters: _shard_pb2.TableCounters | None = ...,
+        info: embedps.v1.table_pb2.TableInfo | None = ...,
+        index: builtins.int = ...,
+        shards: builtins.int = ...,
+        rows: builtins.int = ...,
+        waiting: builtins.int = ...,
+        clock: builtins.int = ...,
+        oldest_cursor: builtins.int = ...,
+        erasures: builtins.int = ...,
+        erasures_kept: builtins.int = ...,
+        counters: embedps.v1.shard_pb2.TableCounters | None = ...,
+        sheltered: builtins.int = ...,
+        decay: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "info", b"info"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "counters", b"counters", "erasures", b"erasures", "erasures_kept", b"erasures_kept", "index", b"index", "info", b"info", "oldest_cursor", b"oldest_cursor", "rows", b"rows", "shards", b"shards", "waiting", b"waiting"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["counters", b"counters", "info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clock", b"clock", "counters", b"counters", "decay", b"decay", "erasures", b"erasures", "erasures_kept", b"erasures_kept", "index", b"index", "info", b"info", "oldest_cursor", b"oldest_cursor", "rows", b"rows", "shards", b"shards", "sheltered", b"sheltered", "waiting", b"waiting"]) -> None: ...
 
-Global___TableHeader: _TypeAlias = TableHeader  # noqa: Y015
+global___TableHeader = TableHeader
 
-@_typing.final
-class Catalog(_message.Message):
+@typing.final
+class ChunkHeader(google.protobuf.message.Message):
+    """Says what a frame's data is: the next values of one column."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TABLE_FIELD_NUMBER: builtins.int
+    COLUMN_FIELD_NUMBER: builtins.int
+    table: builtins.int
+    """The position of the table's header among the file's."""
+    column: builtins.str
+    """The column's name."""
+    def __init__(
+        self,
+        *,
+        table: builtins.int = ...,
+        column: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["column", b"column", "table", b"table"]) -> None: ...
+
+global___ChunkHeader = ChunkHeader
+
+@typing.final
+class Catalog(google.protobuf.message.Message):
     """The coordinator's state."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class Finished(_message.Message):
+    @typing.final
+    class Finished(google.protobuf.message.Message):
         """A change that took effect, kept to answer its repeats."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        ID_FIELD_NUMBER: _builtins.int
-        RESULT_FIELD_NUMBER: _builtins.int
-        id: _builtins.str
+        ID_FIELD_NUMBER: builtins.int
+        RESULT_FIELD_NUMBER: builtins.int
+        id: builtins.str
         """Attempt.id."""
-        @_builtins.property
-        def result(self) -> _coordinator_pb2.Operation:
+        @property
+        def result(self) -> embedps.v1.coordinator_pb2.Operation:
             """The answer."""
 
         def __init__(
             self,
             *,
-            id: _builtins.str = ...,
-            result: _coordinator_pb2.Operation | None = ...,
+            id: builtins.str = ...,
+            result: embedps.v1.coordinator_pb2.Operation | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "result", b"result"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["id", b"id", "result", b"result"]) -> None: ...
 
-    LATEST_FIELD_NUMBER: _builtins.int
-    LAST_INCARNATION_FIELD_NUMBER: _builtins.int
-    FINISHED_FIELD_NUMBER: _builtins.int
-    DURABLE_FIELD_NUMBER: _builtins.int
-    last_incarnation: _builtins.int
+    LATEST_FIELD_NUMBER: builtins.int
+    LAST_INCARNATION_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    DURABLE_FIELD_NUMBER: builtins.int
+    last_incarnation: builtins.int
     """The highest incarnation given out."""
-    durable: _builtins.bool
+    durable: builtins.bool
     """False if the cluster runs with durability "none"."""
-    @_builtins.property
-    def latest(self) -> _control_pb2.Change:
+    @property
+    def latest(self) -> embedps.v1.control_pb2.Change:
         """The latest change, which holds the cluster's identity and every table."""
 
-    @_builtins.property
-    def finished(self) -> _containers.RepeatedCompositeFieldContainer[Global___Catalog.Finished]:
+    @property
+    def finished(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Catalog.Finished]:
         """Oldest first."""
 
     def __init__(
         self,
         *,
-        latest: _control_pb2.Change | None = ...,
-        last_incarnation: _builtins.int = ...,
-        finished: _abc.Iterable[Global___Catalog.Finished] | None = ...,
-        durable: _builtins.bool = ...,
+        latest: embedps.v1.control_pb2.Change | None = ...,
+        last_incarnation: builtins.int = ...,
+        finished: collections.abc.Iterable[global___Catalog.Finished] | None = ...,
+        durable: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["latest", b"latest"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["durable", b"durable", "finished", b"finished", "last_incarnation", b"last_incarnation", "latest", b"latest"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["latest", b"latest"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "finished", b"finished", "last_incarnation", b"last_incarnation", "latest", b"latest"]) -> None: ...
 
-Global___Catalog: _TypeAlias = Catalog  # noqa: Y015
+global___Catalog = Catalog
 
-@_typing.final
-class Manifest(_message.Message):
+@typing.final
+class Manifest(google.protobuf.message.Message):
     """Makes a checkpoint exist."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INFO_FIELD_NUMBER: _builtins.int
-    VERSION_FIELD_NUMBER: _builtins.int
-    ATTEMPT_FIELD_NUMBER: _builtins.int
-    version: _builtins.int
+    INFO_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    version: builtins.int
     """CheckpointFiles.version."""
-    attempt: _builtins.str
+    attempt: builtins.str
     """The Attempt.id that wrote it."""
-    @_builtins.property
-    def info(self) -> _coordinator_pb2.CheckpointInfo:
+    @property
+    def info(self) -> embedps.v1.coordinator_pb2.CheckpointInfo:
         """What it holds."""
 
     def __init__(
         self,
         *,
-        info: _coordinator_pb2.CheckpointInfo | None = ...,
-        version: _builtins.int = ...,
-        attempt: _builtins.str = ...,
+        info: embedps.v1.coordinator_pb2.CheckpointInfo | None = ...,
+        version: builtins.int = ...,
+        attempt: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "info", b"info", "version", b"version"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "info", b"info", "version", b"version"]) -> None: ...
 
-Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+global___Manifest = Manifest

@@ -3,457 +3,415 @@
 isort:skip_file
 What a table is: its spec, and its identity in the catalog."""
 
-from collections import abc as _abc
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf.internal import containers as _containers
-import builtins as _builtins
-import sys
-import typing as _typing
+import builtins
+import collections.abc
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.message
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
-else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-DESCRIPTOR: _descriptor.FileDescriptor
+@typing.final
+class TableSpec(google.protobuf.message.Message):
+    """Everything that a table is created with. A server refuses one with a field that it does not know."""
 
-@_typing.final
-class TableSpec(_message.Message):
-    """Everything that a table is created with."""
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: _builtins.int
-    VALUE_SHAPE_FIELD_NUMBER: _builtins.int
-    CAPACITY_FIELD_NUMBER: _builtins.int
-    OPTIMIZER_FIELD_NUMBER: _builtins.int
-    INITIALIZER_FIELD_NUMBER: _builtins.int
-    SEED_FIELD_NUMBER: _builtins.int
-    INDEX_NUM_FIELD_NUMBER: _builtins.int
-    KEY_DTYPE_FIELD_NUMBER: _builtins.int
-    VALUE_DTYPE_FIELD_NUMBER: _builtins.int
-    ADMIT_AFTER_FIELD_NUMBER: _builtins.int
-    TRAINABLE_FIELD_NUMBER: _builtins.int
-    EXPORT_HISTORY_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
+    NAME_FIELD_NUMBER: builtins.int
+    VALUE_SHAPE_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    OPTIMIZER_FIELD_NUMBER: builtins.int
+    INITIALIZER_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    INDEX_NUM_FIELD_NUMBER: builtins.int
+    KEY_DTYPE_FIELD_NUMBER: builtins.int
+    VALUE_DTYPE_FIELD_NUMBER: builtins.int
+    ADMIT_AFTER_FIELD_NUMBER: builtins.int
+    TRAINABLE_FIELD_NUMBER: builtins.int
+    EXPORT_HISTORY_FIELD_NUMBER: builtins.int
+    EVICTION_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    NARROW_DTYPE_FIELD_NUMBER: builtins.int
+    name: builtins.str
     """1 to 128 bytes of printable text, without slashes or a leading dot."""
-    capacity: _builtins.int
+    capacity: builtins.int
     """Rows over all shards. Unset only with index_num: then there is room for every id."""
-    seed: _builtins.int
+    seed: builtins.int
     """With the initializer and the id, it fixes a new row's value."""
-    index_num: _builtins.int
+    index_num: builtins.int
     """If set, ids lie in [0, index_num) and are split into ranges. Otherwise they are mixed first."""
-    key_dtype: _builtins.str
+    key_dtype: builtins.str
     """"int64" or "int32". Ids travel as int64 in both cases."""
-    value_dtype: _builtins.str
-    """"float32"."""
-    admit_after: _builtins.int
+    value_dtype: builtins.str
+    """"float32", which is how rows are read and written. As a request, it may also be a narrow_dtype."""
+    admit_after: builtins.int
     """An id gets a row in the training lookup that sees it for this time. At least 1."""
-    trainable: _builtins.bool
+    trainable: builtins.bool
     """If false, lookups only read and pushes are refused."""
-    export_history: _builtins.int
+    export_history: builtins.int
     """Erasures kept for delta exports. Unset: as many as the capacity."""
-    @_builtins.property
-    def value_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    eviction: builtins.str
+    """Which row goes when a shard is full: "lfu", or empty for "lru"."""
+    ttl: builtins.float
+    """Seconds of the shard's running, without a training lookup or a put, after which a row goes. 0: never."""
+    narrow_dtype: builtins.str
+    """If set, the shards keep rows' values as "bfloat16" or "float16"."""
+    @property
+    def value_shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The shape of one row: 1 to 8 positive sizes, 65,536 values at most."""
 
-    @_builtins.property
-    def optimizer(self) -> Global___Optimizer:
+    @property
+    def optimizer(self) -> global___Optimizer:
         """Required."""
 
-    @_builtins.property
-    def initializer(self) -> Global___Initializer:
+    @property
+    def initializer(self) -> global___Initializer:
         """Required."""
 
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
-        value_shape: _abc.Iterable[_builtins.int] | None = ...,
-        capacity: _builtins.int | None = ...,
-        optimizer: Global___Optimizer | None = ...,
-        initializer: Global___Initializer | None = ...,
-        seed: _builtins.int = ...,
-        index_num: _builtins.int | None = ...,
-        key_dtype: _builtins.str = ...,
-        value_dtype: _builtins.str = ...,
-        admit_after: _builtins.int = ...,
-        trainable: _builtins.bool = ...,
-        export_history: _builtins.int | None = ...,
+        name: builtins.str = ...,
+        value_shape: collections.abc.Iterable[builtins.int] | None = ...,
+        capacity: builtins.int | None = ...,
+        optimizer: global___Optimizer | None = ...,
+        initializer: global___Initializer | None = ...,
+        seed: builtins.int = ...,
+        index_num: builtins.int | None = ...,
+        key_dtype: builtins.str = ...,
+        value_dtype: builtins.str = ...,
+        admit_after: builtins.int = ...,
+        trainable: builtins.bool = ...,
+        export_history: builtins.int | None = ...,
+        eviction: builtins.str = ...,
+        ttl: builtins.float = ...,
+        narrow_dtype: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_capacity", b"_capacity", "_export_history", b"_export_history", "_index_num", b"_index_num", "capacity", b"capacity", "export_history", b"export_history", "index_num", b"index_num", "initializer", b"initializer", "optimizer", b"optimizer"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_capacity", b"_capacity", "_export_history", b"_export_history", "_index_num", b"_index_num", "admit_after", b"admit_after", "capacity", b"capacity", "export_history", b"export_history", "index_num", b"index_num", "initializer", b"initializer", "key_dtype", b"key_dtype", "name", b"name", "optimizer", b"optimizer", "seed", b"seed", "trainable", b"trainable", "value_dtype", b"value_dtype", "value_shape", b"value_shape"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__capacity: _TypeAlias = _typing.Literal["capacity"]  # noqa: Y015
-    _WhichOneofArgType__capacity: _TypeAlias = _typing.Literal["_capacity", b"_capacity"]  # noqa: Y015
-    _WhichOneofReturnType__export_history: _TypeAlias = _typing.Literal["export_history"]  # noqa: Y015
-    _WhichOneofArgType__export_history: _TypeAlias = _typing.Literal["_export_history", b"_export_history"]  # noqa: Y015
-    _WhichOneofReturnType__index_num: _TypeAlias = _typing.Literal["index_num"]  # noqa: Y015
-    _WhichOneofArgType__index_num: _TypeAlias = _typing.Literal["_index_num", b"_index_num"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__capacity) -> _WhichOneofReturnType__capacity | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__export_history) -> _WhichOneofReturnType__export_history | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__index_num) -> _WhichOneofReturnType__index_num | None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_export_history", b"_export_history", "_index_num", b"_index_num", "capacity", b"capacity", "export_history", b"export_history", "index_num", b"index_num", "initializer", b"initializer", "optimizer", b"optimizer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_export_history", b"_export_history", "_index_num", b"_index_num", "admit_after", b"admit_after", "capacity", b"capacity", "eviction", b"eviction", "export_history", b"export_history", "index_num", b"index_num", "initializer", b"initializer", "key_dtype", b"key_dtype", "name", b"name", "narrow_dtype", b"narrow_dtype", "optimizer", b"optimizer", "seed", b"seed", "trainable", b"trainable", "ttl", b"ttl", "value_dtype", b"value_dtype", "value_shape", b"value_shape"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_export_history", b"_export_history"]) -> typing.Literal["export_history"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_index_num", b"_index_num"]) -> typing.Literal["index_num"] | None: ...
 
-Global___TableSpec: _TypeAlias = TableSpec  # noqa: Y015
+global___TableSpec = TableSpec
 
-@_typing.final
-class TableInfo(_message.Message):
+@typing.final
+class TableInfo(google.protobuf.message.Message):
     """A table as the catalog knows it."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SPEC_FIELD_NUMBER: _builtins.int
-    INCARNATION_FIELD_NUMBER: _builtins.int
-    REVISION_FIELD_NUMBER: _builtins.int
-    RESTORES_FIELD_NUMBER: _builtins.int
-    incarnation: _builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    RESTORES_FIELD_NUMBER: builtins.int
+    IMPORTED_FIELD_NUMBER: builtins.int
+    incarnation: builtins.int
     """Names this table in calls. Never reused within a cluster."""
-    revision: _builtins.int
+    revision: builtins.int
     """The catalog revision at which it was last created, altered or restored."""
-    restores: _builtins.int
+    restores: builtins.int
     """How many times its rows were replaced by a restore."""
-    @_builtins.property
-    def spec(self) -> Global___TableSpec:
+    imported: builtins.str
+    """The cursor of the last export that a client has put into it, by which to check the next delta."""
+    @property
+    def spec(self) -> global___TableSpec:
         """Its current spec."""
 
     def __init__(
         self,
         *,
-        spec: Global___TableSpec | None = ...,
-        incarnation: _builtins.int = ...,
-        revision: _builtins.int = ...,
-        restores: _builtins.int = ...,
+        spec: global___TableSpec | None = ...,
+        incarnation: builtins.int = ...,
+        revision: builtins.int = ...,
+        restores: builtins.int = ...,
+        imported: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation", "restores", b"restores", "revision", b"revision", "spec", b"spec"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["imported", b"imported", "incarnation", b"incarnation", "restores", b"restores", "revision", b"revision", "spec", b"spec"]) -> None: ...
 
-Global___TableInfo: _TypeAlias = TableInfo  # noqa: Y015
+global___TableInfo = TableInfo
 
-@_typing.final
-class Optimizer(_message.Message):
+@typing.final
+class Optimizer(google.protobuf.message.Message):
     """The update rule. Every number is taken as sent: there are no defaults on the wire."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class Sgd(_message.Message):
+    @typing.final
+    class Sgd(google.protobuf.message.Message):
         """Gradient descent with optional momentum."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        LR_FIELD_NUMBER: _builtins.int
-        MOMENTUM_FIELD_NUMBER: _builtins.int
-        WEIGHT_DECAY_FIELD_NUMBER: _builtins.int
-        lr: _builtins.float
+        LR_FIELD_NUMBER: builtins.int
+        MOMENTUM_FIELD_NUMBER: builtins.int
+        WEIGHT_DECAY_FIELD_NUMBER: builtins.int
+        lr: builtins.float
         """Step size."""
-        momentum: _builtins.float
+        momentum: builtins.float
         """Decay of the velocity; 0 keeps none."""
-        weight_decay: _builtins.float
+        weight_decay: builtins.float
         """Adds this multiple of the row to its gradient."""
         def __init__(
             self,
             *,
-            lr: _builtins.float = ...,
-            momentum: _builtins.float = ...,
-            weight_decay: _builtins.float = ...,
+            lr: builtins.float = ...,
+            momentum: builtins.float = ...,
+            weight_decay: builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["lr", b"lr", "momentum", b"momentum", "weight_decay", b"weight_decay"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["lr", b"lr", "momentum", b"momentum", "weight_decay", b"weight_decay"]) -> None: ...
 
-    @_typing.final
-    class Adagrad(_message.Message):
+    @typing.final
+    class Adagrad(google.protobuf.message.Message):
         """Steps scaled by the root of the summed squared gradients."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        LR_FIELD_NUMBER: _builtins.int
-        EPS_FIELD_NUMBER: _builtins.int
-        INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _builtins.int
-        WEIGHT_DECAY_FIELD_NUMBER: _builtins.int
-        lr: _builtins.float
+        LR_FIELD_NUMBER: builtins.int
+        EPS_FIELD_NUMBER: builtins.int
+        INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: builtins.int
+        WEIGHT_DECAY_FIELD_NUMBER: builtins.int
+        lr: builtins.float
         """Step size."""
-        eps: _builtins.float
+        eps: builtins.float
         """Added to the root; positive."""
-        initial_accumulator_value: _builtins.float
+        initial_accumulator_value: builtins.float
         """The sum of a new row."""
-        weight_decay: _builtins.float
+        weight_decay: builtins.float
         """Adds this multiple of the row to its gradient."""
         def __init__(
             self,
             *,
-            lr: _builtins.float = ...,
-            eps: _builtins.float = ...,
-            initial_accumulator_value: _builtins.float = ...,
-            weight_decay: _builtins.float = ...,
+            lr: builtins.float = ...,
+            eps: builtins.float = ...,
+            initial_accumulator_value: builtins.float = ...,
+            weight_decay: builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["eps", b"eps", "initial_accumulator_value", b"initial_accumulator_value", "lr", b"lr", "weight_decay", b"weight_decay"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["eps", b"eps", "initial_accumulator_value", b"initial_accumulator_value", "lr", b"lr", "weight_decay", b"weight_decay"]) -> None: ...
 
-    @_typing.final
-    class Adam(_message.Message):
+    @typing.final
+    class Adam(google.protobuf.message.Message):
         """Adam, counting steps per row."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        LR_FIELD_NUMBER: _builtins.int
-        BETAS_FIELD_NUMBER: _builtins.int
-        EPS_FIELD_NUMBER: _builtins.int
-        WEIGHT_DECAY_FIELD_NUMBER: _builtins.int
-        lr: _builtins.float
+        LR_FIELD_NUMBER: builtins.int
+        BETAS_FIELD_NUMBER: builtins.int
+        EPS_FIELD_NUMBER: builtins.int
+        WEIGHT_DECAY_FIELD_NUMBER: builtins.int
+        lr: builtins.float
         """Step size."""
-        eps: _builtins.float
+        eps: builtins.float
         """Added to the root; positive."""
-        weight_decay: _builtins.float
+        weight_decay: builtins.float
         """Joins the gradient for adam; shrinks the row for adamw."""
-        @_builtins.property
-        def betas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        @property
+        def betas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
             """The two moments' decays, each in [0, 1)."""
 
         def __init__(
             self,
             *,
-            lr: _builtins.float = ...,
-            betas: _abc.Iterable[_builtins.float] | None = ...,
-            eps: _builtins.float = ...,
-            weight_decay: _builtins.float = ...,
+            lr: builtins.float = ...,
+            betas: collections.abc.Iterable[builtins.float] | None = ...,
+            eps: builtins.float = ...,
+            weight_decay: builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["betas", b"betas", "eps", b"eps", "lr", b"lr", "weight_decay", b"weight_decay"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["betas", b"betas", "eps", b"eps", "lr", b"lr", "weight_decay", b"weight_decay"]) -> None: ...
 
-    @_typing.final
-    class Ftrl(_message.Message):
+    @typing.final
+    class Ftrl(google.protobuf.message.Message):
         """FTRL-Proximal."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        LR_FIELD_NUMBER: _builtins.int
-        BETA_FIELD_NUMBER: _builtins.int
-        L1_FIELD_NUMBER: _builtins.int
-        L2_FIELD_NUMBER: _builtins.int
-        lr: _builtins.float
+        LR_FIELD_NUMBER: builtins.int
+        BETA_FIELD_NUMBER: builtins.int
+        L1_FIELD_NUMBER: builtins.int
+        L2_FIELD_NUMBER: builtins.int
+        lr: builtins.float
         """The paper's alpha."""
-        beta: _builtins.float
+        beta: builtins.float
         """Damps the first steps."""
-        l1: _builtins.float
+        l1: builtins.float
         """L1 strength."""
-        l2: _builtins.float
+        l2: builtins.float
         """L2 strength."""
         def __init__(
             self,
             *,
-            lr: _builtins.float = ...,
-            beta: _builtins.float = ...,
-            l1: _builtins.float = ...,
-            l2: _builtins.float = ...,
+            lr: builtins.float = ...,
+            beta: builtins.float = ...,
+            l1: builtins.float = ...,
+            l2: builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["beta", b"beta", "l1", b"l1", "l2", b"l2", "lr", b"lr"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["beta", b"beta", "l1", b"l1", "l2", b"l2", "lr", b"lr"]) -> None: ...
 
-    SGD_FIELD_NUMBER: _builtins.int
-    ADAGRAD_FIELD_NUMBER: _builtins.int
-    ROWWISE_ADAGRAD_FIELD_NUMBER: _builtins.int
-    ADAM_FIELD_NUMBER: _builtins.int
-    ADAMW_FIELD_NUMBER: _builtins.int
-    FTRL_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def sgd(self) -> Global___Optimizer.Sgd:
+    SGD_FIELD_NUMBER: builtins.int
+    ADAGRAD_FIELD_NUMBER: builtins.int
+    ROWWISE_ADAGRAD_FIELD_NUMBER: builtins.int
+    ADAM_FIELD_NUMBER: builtins.int
+    ADAMW_FIELD_NUMBER: builtins.int
+    FTRL_FIELD_NUMBER: builtins.int
+    @property
+    def sgd(self) -> global___Optimizer.Sgd:
         """No state, or one velocity per value."""
 
-    @_builtins.property
-    def adagrad(self) -> Global___Optimizer.Adagrad:
+    @property
+    def adagrad(self) -> global___Optimizer.Adagrad:
         """One sum per value."""
 
-    @_builtins.property
-    def rowwise_adagrad(self) -> Global___Optimizer.Adagrad:
+    @property
+    def rowwise_adagrad(self) -> global___Optimizer.Adagrad:
         """One sum per row."""
 
-    @_builtins.property
-    def adam(self) -> Global___Optimizer.Adam:
+    @property
+    def adam(self) -> global___Optimizer.Adam:
         """Two moments per value and a step count."""
 
-    @_builtins.property
-    def adamw(self) -> Global___Optimizer.Adam:
+    @property
+    def adamw(self) -> global___Optimizer.Adam:
         """The same, with decoupled decay."""
 
-    @_builtins.property
-    def ftrl(self) -> Global___Optimizer.Ftrl:
+    @property
+    def ftrl(self) -> global___Optimizer.Ftrl:
         """Two sums per value."""
 
     def __init__(
         self,
         *,
-        sgd: Global___Optimizer.Sgd | None = ...,
-        adagrad: Global___Optimizer.Adagrad | None = ...,
-        rowwise_adagrad: Global___Optimizer.Adagrad | None = ...,
-        adam: Global___Optimizer.Adam | None = ...,
-        adamw: Global___Optimizer.Adam | None = ...,
-        ftrl: Global___Optimizer.Ftrl | None = ...,
+        sgd: global___Optimizer.Sgd | None = ...,
+        adagrad: global___Optimizer.Adagrad | None = ...,
+        rowwise_adagrad: global___Optimizer.Adagrad | None = ...,
+        adam: global___Optimizer.Adam | None = ...,
+        adamw: global___Optimizer.Adam | None = ...,
+        ftrl: global___Optimizer.Ftrl | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adagrad", b"adagrad", "adam", b"adam", "adamw", b"adamw", "ftrl", b"ftrl", "kind", b"kind", "rowwise_adagrad", b"rowwise_adagrad", "sgd", b"sgd"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adagrad", b"adagrad", "adam", b"adam", "adamw", b"adamw", "ftrl", b"ftrl", "kind", b"kind", "rowwise_adagrad", b"rowwise_adagrad", "sgd", b"sgd"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl"]  # noqa: Y015
-    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+    def HasField(self, field_name: typing.Literal["adagrad", b"adagrad", "adam", b"adam", "adamw", b"adamw", "ftrl", b"ftrl", "kind", b"kind", "rowwise_adagrad", b"rowwise_adagrad", "sgd", b"sgd"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adagrad", b"adagrad", "adam", b"adam", "adamw", b"adamw", "ftrl", b"ftrl", "kind", b"kind", "rowwise_adagrad", b"rowwise_adagrad", "sgd", b"sgd"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl"] | None: ...
 
-Global___Optimizer: _TypeAlias = Optimizer  # noqa: Y015
+global___Optimizer = Optimizer
 
-@_typing.final
-class Initializer(_message.Message):
+@typing.final
+class Initializer(google.protobuf.message.Message):
     """How a new row is filled."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class Fixed(_message.Message):
+    @typing.final
+    class Fixed(google.protobuf.message.Message):
         """No parameters."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         def __init__(
             self,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @_typing.final
-    class Constant(_message.Message):
+    @typing.final
+    class Constant(google.protobuf.message.Message):
         """One value everywhere."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        VALUE_FIELD_NUMBER: _builtins.int
-        value: _builtins.float
+        VALUE_FIELD_NUMBER: builtins.int
+        value: builtins.float
         """Finite as a float32."""
         def __init__(
             self,
             *,
-            value: _builtins.float = ...,
+            value: builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["value", b"value"]) -> None: ...
 
-    @_typing.final
-    class Uniform(_message.Message):
+    @typing.final
+    class Uniform(google.protobuf.message.Message):
         """Evenly spread values."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        LOW_FIELD_NUMBER: _builtins.int
-        HIGH_FIELD_NUMBER: _builtins.int
-        low: _builtins.float
+        LOW_FIELD_NUMBER: builtins.int
+        HIGH_FIELD_NUMBER: builtins.int
+        low: builtins.float
         """The least value."""
-        high: _builtins.float
+        high: builtins.float
         """The greatest; not below low."""
         def __init__(
             self,
             *,
-            low: _builtins.float = ...,
-            high: _builtins.float = ...,
+            low: builtins.float = ...,
+            high: builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["high", b"high", "low", b"low"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["high", b"high", "low", b"low"]) -> None: ...
 
-    @_typing.final
-    class Normal(_message.Message):
+    @typing.final
+    class Normal(google.protobuf.message.Message):
         """Bell-shaped values."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        MEAN_FIELD_NUMBER: _builtins.int
-        STD_FIELD_NUMBER: _builtins.int
-        mean: _builtins.float
+        MEAN_FIELD_NUMBER: builtins.int
+        STD_FIELD_NUMBER: builtins.int
+        mean: builtins.float
         """The centre."""
-        std: _builtins.float
+        std: builtins.float
         """The standard deviation; not negative."""
         def __init__(
             self,
             *,
-            mean: _builtins.float = ...,
-            std: _builtins.float = ...,
+            mean: builtins.float = ...,
+            std: builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["mean", b"mean", "std", b"std"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["mean", b"mean", "std", b"std"]) -> None: ...
 
-    ZEROS_FIELD_NUMBER: _builtins.int
-    ONES_FIELD_NUMBER: _builtins.int
-    CONSTANT_FIELD_NUMBER: _builtins.int
-    UNIFORM_FIELD_NUMBER: _builtins.int
-    NORMAL_FIELD_NUMBER: _builtins.int
-    TRUNCATED_NORMAL_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def zeros(self) -> Global___Initializer.Fixed:
+    ZEROS_FIELD_NUMBER: builtins.int
+    ONES_FIELD_NUMBER: builtins.int
+    CONSTANT_FIELD_NUMBER: builtins.int
+    UNIFORM_FIELD_NUMBER: builtins.int
+    NORMAL_FIELD_NUMBER: builtins.int
+    TRUNCATED_NORMAL_FIELD_NUMBER: builtins.int
+    @property
+    def zeros(self) -> global___Initializer.Fixed:
         """All 0."""
 
-    @_builtins.property
-    def ones(self) -> Global___Initializer.Fixed:
+    @property
+    def ones(self) -> global___Initializer.Fixed:
         """All 1."""
 
-    @_builtins.property
-    def constant(self) -> Global___Initializer.Constant:
+    @property
+    def constant(self) -> global___Initializer.Constant:
         """All the same."""
 
-    @_builtins.property
-    def uniform(self) -> Global___Initializer.Uniform:
+    @property
+    def uniform(self) -> global___Initializer.Uniform:
         """Between two bounds."""
 
-    @_builtins.property
-    def normal(self) -> Global___Initializer.Normal:
+    @property
+    def normal(self) -> global___Initializer.Normal:
         """Unbounded."""
 
-    @_builtins.property
-    def truncated_normal(self) -> Global___Initializer.Normal:
+    @property
+    def truncated_normal(self) -> global___Initializer.Normal:
         """Drawn again until within two deviations of the mean."""
 
     def __init__(
         self,
         *,
-        zeros: Global___Initializer.Fixed | None = ...,
-        ones: Global___Initializer.Fixed | None = ...,
-        constant: Global___Initializer.Constant | None = ...,
-        uniform: Global___Initializer.Uniform | None = ...,
-        normal: Global___Initializer.Normal | None = ...,
-        truncated_normal: Global___Initializer.Normal | None = ...,
+        zeros: global___Initializer.Fixed | None = ...,
+        ones: global___Initializer.Fixed | None = ...,
+        constant: global___Initializer.Constant | None = ...,
+        uniform: global___Initializer.Uniform | None = ...,
+        normal: global___Initializer.Normal | None = ...,
+        truncated_normal: global___Initializer.Normal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["constant", b"constant", "kind", b"kind", "normal", b"normal", "ones", b"ones", "truncated_normal", b"truncated_normal", "uniform", b"uniform", "zeros", b"zeros"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["constant", b"constant", "kind", b"kind", "normal", b"normal", "ones", b"ones", "truncated_normal", b"truncated_normal", "uniform", b"uniform", "zeros", b"zeros"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["zeros", "ones", "constant", "uniform", "normal", "truncated_normal"]  # noqa: Y015
-    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+    def HasField(self, field_name: typing.Literal["constant", b"constant", "kind", b"kind", "normal", b"normal", "ones", b"ones", "truncated_normal", b"truncated_normal", "uniform", b"uniform", "zeros", b"zeros"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["constant", b"constant", "kind", b"kind", "normal", b"normal", "ones", b"ones", "truncated_normal", b"truncated_normal", "uniform", b"uniform", "zeros", b"zeros"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["zeros", "ones", "constant", "uniform", "normal", "truncated_normal"] | None: ...
 
-Global___Initializer: _TypeAlias = Initializer  # noqa: Y015
+global___Initializer = Initializer
