@@ -1,31 +1,42 @@
 """The embedps client: embedding tables on a cluster of shards. Start with `connect`."""
 
-from embedps import init, optim, schema, testing
-from embedps._calls.push import PushResult
-from embedps._calls.stats import ShardStats, TableStats
-from embedps._checkpoint import Checkpoint, RestoreResult
-from embedps._client import Client, connect
-from embedps._errors import (
-    AlreadyExists,
-    CapacityExceeded,
-    CursorExpired,
-    DataLoss,
-    Error,
-    InvalidArgument,
-    NotFound,
-    OutcomeUnknown,
-    Unauthenticated,
-    Unavailable,
-)
-from embedps._features import Feature, Features
-from embedps._gradient import SparseGradient
-from embedps._hashing import hash_ids
-from embedps._lookup import FeatureLookup, Lookup
-from embedps._placement import shard_index
-from embedps._rows import Rows
-from embedps._spec import TableSpec
-from embedps._status import CallTotals, ClusterStatus, CoordinatorStatus, ShardStatus
-from embedps._table import Table
+import importlib as _importlib
+import sys as _sys
+import typing as _typing
+
+from embedps._core.old_names import OldModules as _OldModules
+
+if _typing.TYPE_CHECKING:
+    from embedps import init, optim, schema, testing
+    from embedps._api.checkpoint import Checkpoint, RestoreResult
+    from embedps._api.client import Client, connect
+    from embedps._api.features import Feature, Features
+    from embedps._api.local_features import LocalFeatures
+    from embedps._api.lookup import FeatureLookup, Lookup
+    from embedps._api.shard_index import shard_index
+    from embedps._api.status import CallTotals, ClusterStatus, CoordinatorStatus, ShardStatus
+    from embedps._api.table import Table
+    from embedps._calls.gradient import SparseGradient
+    from embedps._calls.push import PushResult
+    from embedps._calls.stats import ShardStats, TableStats
+    from embedps._calls.tallies import FeatureStats
+    from embedps._core.errors import (
+        AlreadyExists,
+        CapacityExceeded,
+        CursorExpired,
+        DataLoss,
+        Error,
+        InvalidArgument,
+        NotFound,
+        OutcomeUnknown,
+        PermissionDenied,
+        Unauthenticated,
+        Unavailable,
+    )
+    from embedps._core.hashing import hash_ids
+    from embedps._core.spec import TableSpec
+    from embedps._export.follower import Follower
+    from embedps._export.rows import Rows
 
 __version__ = "0.1.0"
 
@@ -42,11 +53,15 @@ __all__ = [
     "Error",
     "Feature",
     "FeatureLookup",
+    "FeatureStats",
     "Features",
+    "Follower",
     "InvalidArgument",
+    "LocalFeatures",
     "Lookup",
     "NotFound",
     "OutcomeUnknown",
+    "PermissionDenied",
     "PushResult",
     "RestoreResult",
     "Rows",
@@ -66,3 +81,59 @@ __all__ = [
     "shard_index",
     "testing",
 ]
+
+_SUBMODULES = ("init", "optim", "schema", "testing", "v1")
+_NAMES_BY_MODULE = {
+    "_api.checkpoint": ("Checkpoint", "RestoreResult"),
+    "_api.client": ("Client", "connect"),
+    "_api.features": ("Feature", "Features"),
+    "_api.local_features": ("LocalFeatures",),
+    "_api.lookup": ("FeatureLookup", "Lookup"),
+    "_api.status": ("CallTotals", "ClusterStatus", "CoordinatorStatus", "ShardStatus"),
+    "_api.table": ("Table",),
+    "_calls.gradient": ("SparseGradient",),
+    "_calls.push": ("PushResult",),
+    "_calls.stats": ("ShardStats", "TableStats"),
+    "_calls.tallies": ("FeatureStats",),
+    "_core.errors": (
+        "AlreadyExists",
+        "CapacityExceeded",
+        "CursorExpired",
+        "DataLoss",
+        "Error",
+        "InvalidArgument",
+        "NotFound",
+        "OutcomeUnknown",
+        "PermissionDenied",
+        "Unauthenticated",
+        "Unavailable",
+    ),
+    "_core.hashing": ("hash_ids",),
+    "_api.shard_index": ("shard_index",),
+    "_core.spec": ("TableSpec",),
+    "_export.follower": ("Follower",),
+    "_export.rows": ("Rows",),
+}
+
+
+_sys.meta_path.append(_OldModules())
+
+
+def _load(name: str) -> _typing.Any:
+    """Names load at their first use: most bring kernels with them, which take seconds to compile."""
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            value = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# Hidden from type checkers, which would otherwise accept any name.
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _load

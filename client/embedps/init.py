@@ -7,7 +7,7 @@ A new row is a pure function of the initializer, the table's seed and the id. Th
 from dataclasses import dataclass as _dataclass
 from typing import ClassVar as _ClassVar
 
-from embedps._checks import real_number as _real_number
+from embedps._core.checks import real_number as _real_number
 
 __all__ = ["Constant", "Initializer", "Normal", "Ones", "TruncatedNormal", "Uniform", "Zeros"]
 

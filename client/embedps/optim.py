@@ -8,8 +8,8 @@ momentum act only on rows that are pushed. Unless said otherwise, `weight_decay`
 import dataclasses as _dataclasses
 from dataclasses import dataclass as _dataclass
 
-from embedps._checks import real_number as _real_number
-from embedps._errors import InvalidArgument as _InvalidArgument
+from embedps._core.checks import real_number as _real_number
+from embedps._core.errors import InvalidArgument as _InvalidArgument
 
 __all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RowwiseAdagrad"]
 

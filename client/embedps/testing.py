@@ -8,11 +8,11 @@ import numpy as _np
 
 from embedps import optim as _optim
 from embedps import schema as _schema
-from embedps._batch.inputs import read_ids as _read_ids
-from embedps._checks import real_number as _real_number
-from embedps._client import Client as _Client
-from embedps._lookup import Lookup as _Lookup
-from embedps._table import Table as _Table
+from embedps._api.client import Client as _Client
+from embedps._api.lookup import Lookup as _Lookup
+from embedps._api.table import Table as _Table
+from embedps._calls.inputs import read_ids as _read_ids
+from embedps._core.checks import real_number as _real_number
 from embedps._transport.connection import Connection as _Connection
 
 __all__ = ["gradcheck"]

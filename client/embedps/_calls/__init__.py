@@ -1,1 +1,1 @@
-"""Each call for rows: from checked arguments to one request per shard, and back."""
+"""A call from its arguments to one request per shard, and back."""

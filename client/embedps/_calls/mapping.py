@@ -1,39 +1,47 @@
 """A table as a map: put, erase, contains, clear."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from embedps._batch import row_kernels
-from embedps._batch.blocks import NO_ROWS, Blocks
-from embedps._batch.inputs import as_rows, check_finite
-from embedps._batch.routing import Routes, route
-from embedps._batch.table_set import TableSet, table_set
-from embedps._calls.planning import evicted_by_table, overflow, refuse_unless_outdated, shards_with
-from embedps._jit import Ints, Mask
-from embedps._limits import check_call_size
+from embedps._calls import batch_kernels
+from embedps._calls.blocks import Blocks
+from embedps._calls.exchange import Exchange
+from embedps._calls.inputs import as_rows, check_finite
+from embedps._calls.planning import evicted_by_table, over_capacity, shards_with
+from embedps._calls.requests import Requests, lengths_column, spread
+from embedps._calls.routing import Routes, route
+from embedps._calls.specs import refuse_unless_outdated
+from embedps._calls.table_set import TableSet, table_set
+from embedps._core.errors import InvalidArgument
+from embedps._core.jit import Floats, Ints, Mask
+from embedps._core.limits import check_call_size
 from embedps._transport.connection import Connection
-from embedps._transport.exchange import exchange
-from embedps._transport.part import Part
-from embedps.v1 import shard_pb2
+from embedps._transport.retry import Deadline
+from embedps._transport.shard_call import ShardCall
+from embedps._wire.precision import check_fits
 
 
-def _id_parts(
-    connection: Connection, tables: TableSet, routes: Routes, method: str, deadline: float
-) -> list[Part]:
-    """Parts with their ids filled in. For a put, a column of rows is left to fill."""
-    put, parts, ids = method == "Put", [], routes.by_shard(routes.ids)
-    layouts = getattr(tables.layouts, method.lower())
-    for shard in shards_with(map(len, ids)):
-        request = tables.request(shard_pb2.PutRequest if put else shard_pb2.IdsRequest, shard)
-        count = len(ids[shard])
-        sizes = (1, count, count * tables.specs[0]._width) if put else (1, count)
-        changes, reply_bytes = method != "Contains", 128 + count * (8 if put else 1)
-        part = Part(connection.links[shard], method, request, layouts, sizes, reply_bytes, changes, deadline)
-        part.columns[0][0], part.columns[1][:] = count, ids[shard]
-        parts.append(part)
-    return parts
+def _id_calls(
+    connection: Connection,
+    tables: TableSet,
+    routes: Routes,
+    method: str,
+    deadline: Deadline,
+    rows: Floats | None = None,
+) -> list[ShardCall]:
+    """`rows` are a put's, in the order of the routes."""
+    counts = routes.counts[:, 0].tolist()
+    columns = [lengths_column(routes.counts), [spread(routes.ids, counts)]]
+    if rows is not None:
+        columns.append([spread(rows, [count * rows.shape[1] for count in counts])])
+    requests, per_id = Requests(connection, tables, method, columns, deadline), 1 if rows is None else 8
+    return [
+        requests.to(shard, 128 + counts[shard] * per_id, method != "Contains")
+        for shard in shards_with(counts)
+    ]
 
 
 def put(connection: Connection, incarnation: int, ids: Ints, given: Any, never_evict: bool = False) -> Ints:
@@ -42,66 +50,70 @@ def put(connection: Connection, incarnation: int, ids: Ints, given: Any, never_e
     check_call_size(ids.size * (8 + 4 * spec._width), what)
     shape = ids.shape + spec.value_shape
     values = np.broadcast_to(given, shape) if isinstance(given, float | int | np.number) else given
-    rows = as_rows(values, shape, f"{what}: values")
-    check_finite(rows, f"{what}: values")
-    routes = route(tables, ids.reshape(-1))
 
     def again() -> Ints:
         return put(connection, incarnation, ids, given, never_evict)
 
-    if error := overflow(tables, "put", routes.counts):
+    try:
+        rows = as_rows(values, shape, f"{what}: values")
+        routes = route(tables, ids.reshape(-1))
+    except InvalidArgument as refusal:
+        return refuse_unless_outdated(connection, tables, refusal, again)
+    check_finite(rows, f"{what}: values")
+    try:
+        check_fits(ids.reshape(-1), rows, spec, what)
+    except InvalidArgument as refusal:
+        return refuse_unless_outdated(connection, tables, refusal, again)
+    if error := over_capacity(tables, "put", routes.counts):
         return refuse_unless_outdated(connection, tables, error, again)
-    parts, blocks = _id_parts(connection, tables, routes, "Put", deadline), [NO_ROWS] * tables.shards
-    for part in parts:
-        part.request.never_evict = never_evict
-        blocks[part.link.index] = part.columns[2]
-    addresses = Blocks(blocks, routes.counts, tables.widths).addresses
-    row_kernels.scatter(addresses, routes.where, rows.reshape(-1, spec._width))
+    distinct = np.empty((len(routes.ids), spec._width), np.float32)
+    addresses = Blocks([distinct], routes.counts, tables.widths).addresses
+    batch_kernels.scatter(addresses, routes.where, rows.reshape(-1, spec._width))
+    calls = _id_calls(connection, tables, routes, "Put", deadline, distinct)
+    for call in calls:
+        call.request.never_evict = never_evict
 
     def finish() -> Ints:
-        return evicted_by_table(tables, [(part.reply_columns[0], part.reply_columns[1]) for part in parts])[0]
+        return evicted_by_table(tables, [call.reply_columns for call in calls])[0]
 
-    return exchange(connection, what, parts, deadline, finish, again)
+    return Exchange(connection, what, tables, calls, finish, again).run(deadline)
 
 
-def _total(parts: list[Part]) -> Callable[[], int]:
-    return lambda: sum(int(part.reply_columns[0][0]) for part in parts)
+def _count_erased(calls: list[ShardCall]) -> Callable[[], int]:
+    return lambda: sum(int(call.reply_columns["erased"][0]) for call in calls)
 
 
 def erase(connection: Connection, incarnation: int, ids: Ints) -> int:
     deadline, tables = connection.deadline(), table_set(connection, [incarnation])
-    parts = _id_parts(connection, tables, route(tables, ids.reshape(-1)), "Erase", deadline)
-    what = f"erase in {tables.label}"
-    return exchange(
-        connection, what, parts, deadline, _total(parts), lambda: erase(connection, incarnation, ids)
-    )
+    what, again = f"erase in {tables.label}", partial(erase, connection, incarnation, ids)
+    try:
+        routes = route(tables, ids.reshape(-1))
+    except InvalidArgument as refusal:
+        return refuse_unless_outdated(connection, tables, refusal, again)
+    calls = _id_calls(connection, tables, routes, "Erase", deadline)
+    return Exchange(connection, what, tables, calls, _count_erased(calls), again).run(deadline)
 
 
 def contains(connection: Connection, incarnation: int, ids: Ints) -> Mask:
     deadline, tables = connection.deadline(), table_set(connection, [incarnation])
-    routes = route(tables, ids.reshape(-1))
-    parts = _id_parts(connection, tables, routes, "Contains", deadline)
+    what, again = f"contains in {tables.label}", partial(contains, connection, incarnation, ids)
+    try:
+        routes = route(tables, ids.reshape(-1))
+    except InvalidArgument as refusal:
+        return refuse_unless_outdated(connection, tables, refusal, again)
+    calls = _id_calls(connection, tables, routes, "Contains", deadline)
 
     def finish() -> Mask:
-        return np.concatenate([part.reply_columns[0] for part in parts])[routes.where].reshape(ids.shape)
+        present = np.concatenate([call.reply_columns["present"] for call in calls])
+        return present[routes.where].reshape(ids.shape)
 
-    what = f"contains in {tables.label}"
-    return exchange(connection, what, parts, deadline, finish, lambda: contains(connection, incarnation, ids))
+    return Exchange(connection, what, tables, calls, finish, again).run(deadline)
 
 
 def clear(connection: Connection, incarnation: int) -> int:
     deadline, tables = connection.deadline(), table_set(connection, [incarnation])
-    parts = [
-        Part(
-            link,
-            "Clear",
-            tables.request(shard_pb2.IdsRequest, link.index),
-            tables.layouts.clear,
-            (),
-            64,
-            True,
-            deadline,
-        )
-        for link in connection.links
-    ]
-    return exchange(connection, f"clear {tables.label}", parts, deadline, _total(parts), None)
+    requests = Requests(connection, tables, "Clear", [], deadline)
+    calls = [requests.to(shard, 64) for shard in range(tables.shards)]
+    return Exchange(connection, f"clear {tables.label}", tables, calls, _count_erased(calls), None).run(
+        deadline
+    )

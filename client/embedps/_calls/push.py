@@ -1,30 +1,42 @@
-"""Pushing gradients: a lookup's, summed straight into the requests, or sparse ones."""
+"""Pushing gradients: a lookup's, or sparse ones."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from embedps._batch import row_kernels
-from embedps._batch.blocks import NO_ROWS, Blocks
-from embedps._batch.routing import route
-from embedps._batch.table_set import Origin, TableSet, table_set
 from embedps._calls.backward import Backward
-from embedps._calls.planning import refuse_unless_outdated, shards_with
-from embedps._errors import InvalidArgument
-from embedps._gradient import Share, SparseGradient
-from embedps._jit import Floats, Ints
-from embedps._limits import check_call_size
+from embedps._calls.blocks import Blocks
+from embedps._calls.exchange import Exchange, KeepRest
+from embedps._calls.gradient import SparseGradient, Term
+from embedps._calls.planning import shards_with
+from embedps._calls.requests import Requests, lengths_column, spread
+from embedps._calls.routing import route
+from embedps._calls.specs import refuse_unless_outdated
+from embedps._calls.table_set import Origin, TableSet, table_set
+from embedps._core.errors import InvalidArgument
+from embedps._core.jit import Floats, Ints
+from embedps._core.limits import check_call_size
 from embedps._transport.connection import Connection
-from embedps._transport.exchange import exchange
-from embedps._transport.part import Part
-from embedps._wire.precision import all_finite, narrow
-from embedps.v1 import shard_pb2
+from embedps._wire.precision import ROW_DTYPES, all_finite, narrow
 
 # Learning rates for one push, by incarnation.
 Rates = Mapping[int, float]
-# Fills one array of ids and one of flat rows for every shard.
-_Fill = Callable[[list[Ints], list[Floats]], None]
+
+
+class _Piece(NamedTuple):
+    """Some lists of a push: their ids and flat gradients, each shard's in turn."""
+
+    ids: Ints
+    gradients: Floats
+    # Per shard.
+    id_counts: list[int]
+    value_counts: list[int]
+    # Whether the gradients are known to be finite.
+    checked: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ def check_origin(connection: Connection, incarnation: int, origin: Origin | None
 
 
 def push_backward(connection: Connection, backward: Backward, rates: Rates) -> PushResult:
+    connection.before_change("push")
     fetched, routes, chosen = backward.fetched, backward.routes, backward.tables
     if not chosen:
         return PushResult(0, 0)
@@ -51,62 +64,70 @@ def push_backward(connection: Connection, backward: Backward, rates: Rates) -> P
     for position, spec in zip(chosen, tables.specs, strict=True):
         _check_shape(spec.name, spec.value_shape, fetched.tables.specs[position].value_shape)
 
-    def fill(ids: list[Ints], rows: list[Floats]) -> None:
-        for target, source in zip(ids, routes.by_shard(routes.ids), strict=True):
-            target[:] = source
-        backward.sum_into(rows)
+    counts = routes.counts[:, chosen]
+
+    def pieces() -> list[_Piece]:
+        sums, finite = backward.summed()
+        return [
+            _Piece(routes.ids, sums, counts.sum(axis=1).tolist(), (counts @ tables.widths).tolist(), finite)
+        ]
 
     def again() -> PushResult:
         return push_backward(connection, backward, rates)
 
     try:
-        return _push(
-            connection, tables, routes.counts[:, chosen], fetched.fences[:, chosen], fill, rates, again
-        )
+        return _push(connection, tables, counts, fetched.fences[:, chosen], pieces, rates, again)
     except InvalidArgument:
         # If a gradient was not finite, name its feature.
         backward.check_inputs(everything=True)
         raise
 
 
-def push_sparse(connection: Connection, gradients: Mapping[int, SparseGradient], rates: Rates) -> PushResult:
-    """`gradients` is by incarnation."""
-    shares: list[tuple[int, Share]] = []
+def push_sparse(
+    connection: Connection,
+    gradients: Mapping[int, SparseGradient],
+    rates: Rates,
+    keep_rest: KeepRest[PushResult] | None = None,
+    begun: bool = False,
+    owned: bool = False,
+) -> PushResult:
+    """`gradients` is by incarnation. `begun` says that another rank has applied its share of this push.
+
+    `owned` says that the gradients have been found finite, and that nobody will change them.
+    """
+    again = partial(push_sparse, connection, gradients, rates, keep_rest, begun, owned)
     for key, gradient in gradients.items():
         check_origin(connection, key, gradient._origin)
-        spec = connection.tables[key].spec
-        for share in gradient._shares:
-            _check_shape(spec.name, spec.value_shape, share.values.shape[1:])
-            shares.append((key, share if share.counts is not None else routed(connection, key, *share[:2])))
-    if not shares:
+    terms = [(key, term) for key, gradient in gradients.items() for term in gradient._terms]
+    if not terms:
         return PushResult(0, 0)
-    counts = np.stack([share.counts for _, share in shares], axis=1)  # type: ignore[misc]
-    fences = np.stack([share.fences for _, share in shares], axis=1)  # type: ignore[misc]
+    tables = table_set(connection, [key for key, _ in terms])
+    try:
+        for position, ((key, term), spec) in enumerate(zip(terms, tables.specs, strict=True)):
+            _check_shape(spec.name, spec.value_shape, term.values.shape[1:])
+            if term.counts is None:
+                terms[position] = key, routed(connection, key, term.ids, term.values)
+    except InvalidArgument as refusal:
+        return refuse_unless_outdated(connection, tables, refusal, again)
+    counts = np.array([term.counts for _, term in terms]).T
+    fences = np.array([term.fences for _, term in terms]).T
 
-    def fill(ids: list[Ints], rows: list[Floats]) -> None:
-        stops = np.cumsum(counts, axis=0)
-        for shard, (starts, ends) in enumerate(zip((stops - counts).tolist(), stops.tolist(), strict=True)):
-            spans = [
-                (share, slice(start, end))
-                for (_, share), start, end in zip(shares, starts, ends, strict=True)
-            ]
-            np.concatenate([share.ids[span] for share, span in spans], out=ids[shard])
-            np.concatenate([share.values[span].reshape(-1) for share, span in spans], out=rows[shard])
+    def pieces() -> list[_Piece]:
+        sizes = zip(terms, counts.T.tolist(), (counts * tables.widths).T.tolist(), strict=True)
+        return [_Piece(term.ids, term.values.ravel(), ids, values, owned) for (_, term), ids, values in sizes]
 
-    tables = table_set(connection, [key for key, _ in shares])
-    return _push(
-        connection, tables, counts, fences, fill, rates, lambda: push_sparse(connection, gradients, rates)
-    )
+    return _push(connection, tables, counts, fences, pieces, rates, again, keep_rest, begun, not owned)
 
 
-def routed(connection: Connection, incarnation: int, ids: Ints, values: Floats) -> Share:
+def routed(connection: Connection, incarnation: int, ids: Ints, values: Floats) -> Term:
     """Raw flat ids and their rows, summed by id and sorted by shard, without a fence."""
     tables = table_set(connection, [incarnation])
     routes = route(tables, ids)
     sums = np.zeros((len(routes.ids), *tables.specs[0].value_shape), np.float32)
-    addresses = Blocks([sums], routes.counts, tables.widths, by_table=True).addresses
-    row_kernels.scatter_add(addresses, routes.where, values.reshape(len(ids), tables.specs[0]._width))
-    return Share(routes.ids, sums, routes.counts[:, 0], np.zeros(tables.shards, np.int64))
+    Blocks([sums], routes.counts, tables.widths).add(
+        routes.where, values.reshape(len(ids), tables.specs[0]._width)
+    )
+    return Term(routes.ids, sums, routes.counts[:, 0], np.zeros(tables.shards, np.int64))
 
 
 def _check_shape(name: str, expected: Sequence[int], got: Sequence[int]) -> None:
@@ -114,47 +135,59 @@ def _check_shape(name: str, expected: Sequence[int], got: Sequence[int]) -> None
         raise InvalidArgument(f"push to table {name!r}: expected rows of shape {expected}, got {got}")
 
 
+def _as_sent(piece: _Piece, wire_dtype: str, what: str) -> NDArray[Any]:
+    sent: NDArray[Any] = piece.gradients
+    if wire_dtype != "float32":
+        narrow(piece.gradients, sent := np.empty(len(sent), ROW_DTYPES[wire_dtype]))
+    if not ((piece.checked and sent is piece.gradients) or all_finite(sent)):
+        raise InvalidArgument(
+            f"{what}: expected gradients that are finite as {wire_dtype} when summed by id, "
+            "got NaN or infinity; nothing was changed"
+        )
+    return sent
+
+
 def _push(
     connection: Connection,
     tables: TableSet,
     counts: Ints,
     fences: Ints,
-    fill: _Fill,
+    pieces: Callable[[], list[_Piece]],
     rates: Rates,
     again: Callable[[], PushResult],
+    keep_rest: KeepRest[PushResult] | None = None,
+    begun: bool = False,
+    borrows: bool = False,
 ) -> PushResult:
     """`counts` and `fences` are (shards, lists)."""
     deadline, what = connection.deadline(), f"push to {tables.label}"
-    if not tables.trainable.all():
+    if not (begun or tables.trainable.all()):
         frozen = tables.specs[int(tables.trainable.argmin())].name
         error = InvalidArgument(f"push to table {frozen!r}: it is not trainable; nothing was changed")
         return refuse_unless_outdated(connection, tables, error, again)
-    id_counts, values = counts.sum(axis=1).tolist(), (counts @ tables.widths).tolist()
-    check_call_size(8 * sum(id_counts) + 4 * sum(values), what)
-    ids: list[Ints] = [np.empty(0, np.int64)] * tables.shards
-    rows, parts = [NO_ROWS] * tables.shards, []
-    for shard in shards_with(id_counts):
-        request = tables.request(shard_pb2.PushRequest, shard)
-        request.fences.extend(fences[shard].tolist())
-        request.learning_rates.update({key: lr for key, lr in rates.items() if key in tables.incarnations})
-        sizes = (len(tables.specs), id_counts[shard], values[shard])
-        part = Part(connection.links[shard], "Push", request, tables.layouts.push, sizes, 128, True, deadline)
-        lengths, ids[shard], sent = part.columns
-        lengths[:] = counts[shard]
-        rows[shard] = sent if sent.dtype == np.float32 else np.empty(len(sent), np.float32)
-        parts.append(part)
-    fill(ids, rows)
-    for part in parts:
-        sent = part.columns[2]
-        if sent.dtype != np.float32:
-            narrow(rows[part.link.index], sent)
-        if not all_finite(sent):
-            raise InvalidArgument(
-                f"{what}: expected gradients that are finite as {connection.settings.wire_dtype} when summed "
-                "by id, got NaN or infinity; nothing was changed"
-            )
+    id_counts = counts.sum(axis=1).tolist()
+    check_call_size(8 * sum(id_counts) + 4 * sum((counts @ tables.widths).tolist()), what)
+    ids, gradients = [], []
+    for piece in pieces():
+        ids.append(spread(piece.ids, piece.id_counts))
+        gradients.append(spread(_as_sent(piece, connection.settings.wire_dtype, what), piece.value_counts))
+    requests = Requests(connection, tables, "Push", [lengths_column(counts), ids, gradients], deadline)
+    calls, fences_of = [requests.to(shard, 128) for shard in shards_with(id_counts)], fences.tolist()
+    own_rates = {key: lr for key, lr in rates.items() if key in tables.incarnations}
+    for call in calls:
+        request = call.request
+        request.fences.extend(fences_of[call.link.index])
+        if own_rates:
+            request.learning_rates.update(own_rates)
+        if begun:
+            request.begun = True
 
     def finish() -> PushResult:
-        return PushResult(*[sum([int(part.reply_columns[i][0]) for part in parts]) for i in range(2)])
+        return PushResult(
+            sum([int(call.reply_columns["applied"][0]) for call in calls]),
+            sum([int(call.reply_columns["stale"][0]) for call in calls]),
+        )
 
-    return exchange(connection, what, parts, deadline, finish, again)
+    return Exchange(connection, what, tables, calls, finish, again, keep_rest=keep_rest, borrows=borrows).run(
+        deadline
+    )

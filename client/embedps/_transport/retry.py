@@ -1,13 +1,13 @@
 """Trying until a deadline."""
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import grpc
 
-from embedps._errors import Unavailable
-from embedps._transport.status import error_from
+from embedps._core.clock import Clock
+from embedps._core.errors import StorageUnavailable, Unavailable
+from embedps._wire.grpc_errors import error_from
 
 T = TypeVar("T")
 
@@ -16,20 +16,32 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
 _LEAST_ATTEMPT = 2.0
 
 
+class Deadline:
+    """So many seconds from now, on this clock."""
+
+    __slots__ = ("_end", "clock")
+
+    def __init__(self, clock: Clock, seconds: float) -> None:
+        self.clock, self._end = clock, clock.monotonic() + seconds
+
+    def left(self) -> float:
+        return self._end - self.clock.monotonic()
+
+
 def first_allowance(left: float, least: float) -> float:
-    """An attempt gets only part of the time, so that a reply lost without a trace is asked for again."""
+    """An attempt gets only some of the time, so that a reply lost without a trace is asked for again."""
     return max(left / 4, least, _LEAST_ATTEMPT)
 
 
 def until(
-    deadline: float,
+    deadline: Deadline,
     where: Callable[[], str],
     attempt: Callable[[float], T],
     between: Callable[[], None] | None = None,
     least: float = 0.0,
 ) -> T:
-    """Call `attempt(seconds)` again while it fails as `Unavailable`."""
-    pause, left = _FIRST_PAUSE, deadline - time.monotonic()
+    """Call `attempt(seconds)` again while it fails as `Unavailable`, unless that is for its storage."""
+    pause, left = _FIRST_PAUSE, deadline.left()
     allowance = first_allowance(left, least)
     cause = None
     while True:
@@ -40,15 +52,15 @@ def until(
             timed_out = failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED
         except Unavailable as failure:
             error, timed_out = failure, False
-        if not isinstance(error, Unavailable):
+        if not isinstance(error, Unavailable) or isinstance(error, StorageUnavailable):
             raise error
         # The last attempt is cut short by the deadline, and says less than the one before.
         cause = cause if timed_out and cause and left < allowance else error
         allowance *= 2 if timed_out else 1
-        if time.monotonic() + pause >= deadline:
+        if deadline.left() <= pause:
             raise cause
-        time.sleep(pause)
+        deadline.clock.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
         if between is not None:
             between()
-        left = deadline - time.monotonic()
+        left = deadline.left()

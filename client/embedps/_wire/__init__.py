@@ -1,1 +1,1 @@
-"""Records as bytes: what client and shard agree on beyond the .proto files."""
+"""What client and server agree on beyond the .proto files: records as bytes, statuses, channels."""

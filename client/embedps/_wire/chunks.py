@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from embedps._errors import InvalidArgument
-from embedps._jit import Bytes
-from embedps._limits import CHUNK_BYTES, MAX_CALL_BYTES, MAX_MESSAGE_BYTES
+from embedps._core.errors import InvalidArgument
+from embedps._core.jit import Bytes
+from embedps._core.limits import CHUNK_BYTES, MAX_CALL_BYTES, MAX_MESSAGE_BYTES
 from embedps._wire.framing import pack, unpack
 from embedps.v1.shard_pb2 import Chunk
 
@@ -20,7 +20,7 @@ def cut(pieces: Sequence[Any], method: str = "") -> Iterator[bytes]:
     for piece in pieces:
         data = np.frombuffer(piece, np.uint8)
         for start in range(0, len(data), CHUNK_BYTES):
-            yield b"".join(pack(header, data[start : start + CHUNK_BYTES]))
+            yield b"".join(pack(header, [data[start : start + CHUNK_BYTES]]))
             header.Clear()
 
 

@@ -1,11 +1,13 @@
-"""Rows in transit: rounding to 16 bits and back, and the check that they are finite."""
+"""Rows in transit: rounding to 16 bits and back, and the checks that they are finite and fit."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embedps._jit import Floats, kernel, reads, writes
+from embedps._core.errors import InvalidArgument
+from embedps._core.jit import Floats, Ints, kernel, reads, writes
+from embedps._core.spec import LARGEST_VALUES, TableSpec
 
 # NumPy has no bfloat16, so its bits travel as uint16.
 ROW_DTYPES: dict[str, np.dtype[Any]] = {
@@ -62,6 +64,17 @@ def all_finite(rows: NDArray[Any]) -> bool:
     if rows.itemsize == 4:
         return _largest_magnitude(flat.view(np.uint32)) < exponent
     return _largest_half_magnitude(flat.view(np.uint16)) < exponent
+
+
+def check_fits(ids: Ints, rows: Floats, spec: TableSpec, what: str) -> None:
+    """Refuse finite rows, one for each id, that the table's `value_dtype` cannot hold."""
+    largest = LARGEST_VALUES[spec.value_dtype]
+    if spec.value_dtype != "float32" and rows.size and max(rows.max(), -rows.min()) > largest:
+        first = (np.abs(rows).reshape(len(ids), -1) > largest).any(axis=1).argmax()
+        raise InvalidArgument(
+            f"{what}: the row of id {ids[first]} has a value beyond ±{largest:.5g}, which {spec.value_dtype} "
+            "cannot hold"
+        )
 
 
 @kernel(reads(np.uint16))

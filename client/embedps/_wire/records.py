@@ -9,7 +9,6 @@ import numpy as np
 from embedps._wire.layout import Layout
 from embedps._wire.precision import ROW_DTYPES
 from embedps.schema import List, Scalar, Struct
-from embedps.v1.shard_pb2 import Call, Reply
 
 
 class CallLayouts(NamedTuple):
@@ -36,7 +35,7 @@ def layouts_for(shapes: Iterable[tuple[int, ...]], row_dtype: str = "float32") -
 @lru_cache(maxsize=256)
 def _layouts(shape: tuple[int, ...], row_dtype: str) -> Layouts:
     def call(request: Struct, reply: Struct) -> CallLayouts:
-        return CallLayouts(Layout(request, Call), Layout(reply, Reply))
+        return CallLayouts(Layout(request, is_reply=False), Layout(reply, is_reply=True))
 
     ids = ("ids", List(np.int64))
     evicted = ("evicted", List(np.int64))

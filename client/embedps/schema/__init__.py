@@ -6,11 +6,18 @@
 A record nests at most `MAX_DEPTH` levels and has at most `MAX_FIELDS` leaves.
 """
 
-from ._arrow import from_arrow, to_arrow
-from ._build import IdList, IdScoreList, from_blob_list, from_column_list, id_list, id_score_list
-from ._field import MAX_DEPTH, MAX_FIELDS, Field, Metadata, Scalar
-from ._list import List, ListWithEvicted, Map
-from ._struct import RawTuple, Struct, Tuple
+from embedps.schema._arrow import from_arrow, to_arrow
+from embedps.schema._build import (
+    IdList,
+    IdScoreList,
+    from_blob_list,
+    from_column_list,
+    id_list,
+    id_score_list,
+)
+from embedps.schema._field import MAX_DEPTH, MAX_FIELDS, Field, Metadata, Scalar
+from embedps.schema._list import List, ListWithEvicted, Map
+from embedps.schema._struct import RawTuple, Struct, Tuple
 
 __all__ = [
     "MAX_DEPTH",

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import InvalidArgument
-from ._check import check_record
-from ._field import Field, Scalar, check_limits, join
-from ._list import List, Map, is_map_entry
-from ._struct import Struct
+from embedps._core.errors import InvalidArgument
+from embedps.schema._check import check_record
+from embedps.schema._field import Field, Scalar, check_limits, join
+from embedps.schema._list import List, Map, is_map_entry
+from embedps.schema._struct import Struct
 
 
 def from_arrow(data: Any) -> Any:
@@ -22,23 +22,29 @@ def from_arrow(data: Any) -> Any:
     """
     import pyarrow as pa
 
+    from embedps._core.arrow import check_field
+
     if isinstance(data, pa.Table | pa.RecordBatch):
+        for field in data.schema:
+            check_field(field, field.name)
         return _read_struct(data.schema.names, data, "", 0)
     if not isinstance(data, pa.Array | pa.ChunkedArray):
         if not hasattr(data, "__arrow_c_stream__"):
             raise InvalidArgument(f"from_arrow: expected an Arrow table or array, got {type(data).__name__}")
-        data = pa.chunked_array(data)
+        try:
+            data = pa.chunked_array(data)
+        except pa.ArrowException as error:
+            raise InvalidArgument(f"from_arrow: cannot read this {type(data).__name__}: {error}") from error
     return _read(data, "", 0)
 
 
 def _read(array: Any, path: str, depth: int) -> Field:
     import pyarrow as pa
 
+    from embedps._core.arrow import decoded, refuse_nulls
+
     check_limits(depth=depth)
-    if isinstance(array, pa.ChunkedArray):
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    if isinstance(array, pa.DictionaryArray):
-        return _read(array.dictionary_decode(), path, depth)
+    array = decoded(array, path or "array")
     if isinstance(array, pa.MapArray):
         entries = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
         keys, values = entries.flatten().flatten()
@@ -49,9 +55,7 @@ def _read(array: Any, path: str, depth: int) -> Field:
         )
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.ListViewArray | pa.LargeListViewArray):
         return List(_read(array.flatten(), join(path, "values"), depth + 1), _lengths(array))
-    if array.null_count:
-        first = array.is_null().index(True).as_py()
-        raise InvalidArgument(f"{path or 'array'}: item {first} is null; fill or drop nulls first")
+    refuse_nulls(array, path or "array")
     if isinstance(array, pa.StructArray):
         return _read_struct(array.type.names, array.flatten(), path, depth)
     if isinstance(array, pa.FixedSizeListArray):

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._errors import InvalidArgument
-from .._ids import as_ids
-from ._field import Field, Metadata, Scalar, check_limits, filled, join
-from ._list import EVICTED, List, ListWithEvicted, Map
-from ._struct import Struct, split_path
+from embedps._core.errors import InvalidArgument
+from embedps._core.ids import as_ids
+from embedps.schema._field import Field, Metadata, Scalar, check_limits, filled, join
+from embedps.schema._list import EVICTED, List, ListWithEvicted, Map
+from embedps.schema._struct import Struct, split_path
 
 _F = TypeVar("_F", bound=Field)
 _Tree = dict[str, "int | _Tree"]  # names down to the position of a column

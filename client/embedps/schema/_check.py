@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .._errors import InvalidArgument
-from ._field import Field, Scalar, join
-from ._list import EVICTED, List
+from embedps._core.errors import InvalidArgument
+from embedps.schema._field import Field, Scalar, join
+from embedps.schema._list import EVICTED, List
 
 
 def check_record(record: Field, path: str = "") -> None:

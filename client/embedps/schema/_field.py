@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import InvalidArgument
-from ._types import parse_type, to_blob, type_name, with_shape
+from embedps._core.errors import InvalidArgument
+from embedps.schema._types import parse_type, to_blob, type_name, with_shape
 
 MAX_DEPTH = 32
 MAX_FIELDS = 16_384

@@ -4,8 +4,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from ._field import Field, Scalar, as_field, filled
-from ._struct import Struct
+from embedps.schema._field import Field, Scalar, as_field, filled
+from embedps.schema._struct import Struct
 
 EVICTED = "_evicted_values"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InvalidArgument
-from ._field import SEPARATOR, Field, Scalar, as_field, check_limits, join
+from embedps._core.errors import InvalidArgument
+from embedps.schema._field import SEPARATOR, Field, Scalar, as_field, check_limits, join
 
 # A struct being built. A child is a field until something is merged into it, then a draft itself.
 _Draft = dict[str, "Field | _Draft"]

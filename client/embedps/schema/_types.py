@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import InvalidArgument
-from .._ids import as_array, as_ids, item_types
+from embedps._core.errors import InvalidArgument
+from embedps._core.ids import as_array, as_ids, item_types
 
 UNTYPED = np.dtype(np.void)
 

@@ -1,0 +1,1 @@
+"""Client, Table and Features, and what they return."""

@@ -1,0 +1,49 @@
+"""One error for a call that failed on some of its shards, which is true of all of them."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from embedps._core.errors import Error, InvalidArgument, Unavailable
+
+_UNCHANGED = re.compile(r"[;,] (and |so )?nothing was changed")
+
+
+def combined(what: str, errors: Mapping[int, Error], resume: Callable[[], Any]) -> Error:
+    """`errors` is by shard. A refusal comes first; otherwise one `Unavailable` names them all."""
+    for error in errors.values():
+        if not isinstance(error, Unavailable):
+            return type(error)(f"{what}: {error}")
+    causes = "; ".join(dict.fromkeys(map(str, errors.values())))
+    return Unavailable(f"{what}: not confirmed by {causes}", tuple(errors), resume)
+
+
+def after_changes(error: Error, changes: str) -> Error:
+    """`error` for a call that has made `changes` elsewhere, so that it no longer denies them."""
+    message = f"{_UNCHANGED.sub('', str(error))}; {changes}"
+    if isinstance(error, Unavailable):
+        return Unavailable(message, error.shards, error._resume)
+    # That class promises that nothing was changed.
+    return Error(message) if isinstance(error, InvalidArgument) else type(error)(message)
+
+
+def before_changes(error: Error) -> Error:
+    """`error` for a refusal that came before the first change, saying so once."""
+    return type(error)(f"{_UNCHANGED.sub('', str(error))}; nothing was changed")
+
+
+def shares_applied(applied: Sequence[int], in_doubt: Sequence[int]) -> str:
+    """In words, for these shards."""
+    return ", and ".join(
+        f"shard {shards[0]} {verb} its share"
+        if len(shards) == 1
+        else f"shards {', '.join(map(str, shards))} {verb} their shares"
+        for shards, verb in ((applied, "applied"), (in_doubt, "may have applied"))
+        if shards
+    )
+
+
+def raise_failures(what: str, answers: Sequence[Any], resume: Callable[[], Any]) -> None:
+    """For a question that every shard was asked."""
+    if errors := {shard: answer for shard, answer in enumerate(answers) if isinstance(answer, Error)}:
+        raise combined(what, errors, resume)

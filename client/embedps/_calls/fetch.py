@@ -1,0 +1,275 @@
+"""A lookup of any number of features in any number of tables."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from embedps._calls.blocks import NO_ROWS, Blocks, RoutedFeature, aligned_floats
+from embedps._calls.exchange import Exchange
+from embedps._calls.inputs import IdInput
+from embedps._calls.planning import evicted_by_table, over_capacity, shards_with
+from embedps._calls.requests import Requests, empty_lists, lengths_column, spread
+from embedps._calls.routing import NO_PADDING, Routes, route
+from embedps._calls.specs import refuse_unless_outdated
+from embedps._calls.table_set import TableSet, table_set
+from embedps._calls.tallies import Tally
+from embedps._core.errors import InvalidArgument
+from embedps._core.jit import Floats, Ints, Mask
+from embedps._core.limits import check_call_size
+from embedps._core.old_names import set_renamed_state
+from embedps._transport.connection import Connection
+from embedps._transport.retry import Deadline
+from embedps._transport.shard_call import ShardCall
+from embedps._wire.precision import ROW_DTYPES, all_finite, widen
+
+T = TypeVar("T")
+
+
+class FeatureQuery(NamedTuple):
+    incarnation: int
+    input: IdInput
+    stop_gradient: bool = False
+    tally: Tally | None = None
+
+
+@dataclass(slots=True)
+class Fetched:
+    """A finished lookup: its results, and all that its backward pass needs."""
+
+    tables: TableSet
+    routes: Routes
+    # These two are in the order of the queries.
+    features: list[RoutedFeature]
+    embeddings: list[Floats]
+    # Per table.
+    evicted: list[Ints]
+    # (shards, tables)
+    fences: Ints
+    # A copy of the distinct rows, kept only for the gradients of scores.
+    rows: Blocks | None
+
+    __setstate__ = set_renamed_state
+
+    def is_graded(self, feature: RoutedFeature) -> bool:
+        """Whether its rows take a gradient."""
+        return not feature.stop_gradient and self.tables.specs[feature.table].trainable
+
+
+class _Trained(NamedTuple):
+    """What a lookup had done when a restore reshaped some of its tables, and must not do again."""
+
+    # (shards, tables)
+    cells: Mask
+    # Per table.
+    evicted: list[Ints]
+
+
+def fetch(
+    connection: Connection,
+    queries: Sequence[FeatureQuery],
+    train: bool,
+    wrap: Callable[[Fetched], T],
+    expand: bool = True,
+    trained: _Trained | None = None,
+) -> T:
+    """Without `expand`, there are no embeddings, and the distinct rows can be read until `wrap` returns."""
+    deadline, train = connection.deadline(), train and not connection.settings.read_only
+    tables = table_set(connection, list(dict.fromkeys([each.incarnation for each in queries])))
+    what, again = (
+        f"lookup in {tables.label}",
+        partial(fetch, connection, queries, train, wrap, expand, trained),
+    )
+    features = _arrange(tables, queries)
+    sizes = [math.prod(feature.input.shape) * tables.specs[feature.table]._width for feature in features]
+    check_call_size(4 * sum(sizes), what)
+    try:
+        routes = _route(tables, features)
+        reinit = _route_reinit(tables, features) if train else None
+    except InvalidArgument as refusal:
+        return refuse_unless_outdated(connection, tables, refusal, again)
+    training = routes.graded * (tables.trainable & train)
+    if trained is not None:
+        training[trained.cells] = 0
+        reinit = reinit and reinit.only(np.repeat(~trained.cells.reshape(-1), reinit.counts.reshape(-1)))
+    if error := over_capacity(tables, "lookup", training):
+        return refuse_unless_outdated(connection, tables, error, again)
+    calls = _calls(connection, tables, routes, training, reinit, deadline, what)
+    if is_tallied := any(each.tally for each in queries):
+        for call in calls:
+            call.request.report_absent = True
+
+    def after_reshape(reshaped: Mask) -> Callable[[], T]:
+        so_far = _trained(tables, calls, reshaped, trained)
+        return partial(fetch, connection, _as_routed(queries, features, routes), train, wrap, expand, so_far)
+
+    def finish() -> T:
+        blocks, fences = [NO_ROWS] * tables.shards, np.zeros_like(routes.counts)
+        scored = expand and any(feature.input.scores is not None for feature in features)
+        for call in calls:
+            sent = call.reply_columns["embeddings"]
+            block = widen(sent)
+            if sent.itemsize == 2 and not all_finite(sent):
+                raise _too_large(tables, routes, call.link.index, block, connection.settings.wire_dtype)
+            blocks[call.link.index] = block.copy() if scored else block
+            fences[call.link.index] = call.reply.fences[:]
+        rows = Blocks(blocks, routes.counts, tables.widths)
+        evicted = _evicted(tables, calls, trained)
+        if is_tallied:
+            _tally(queries, features, routes, calls)
+        if not expand:
+            return wrap(Fetched(tables, routes, features, [], evicted, fences, rows))
+        # One allocation: the allocator reuses a large block more readily than many middling ones.
+        output, embeddings, start = aligned_floats(sum(sizes)), [], 0
+        for feature, size in zip(features, sizes, strict=True):
+            spec, out = tables.specs[feature.table], output[start : start + size]
+            feature.forward(rows, routes.where, out.reshape(-1, spec._width))
+            embeddings.append(out.reshape(feature.input.shape + spec.value_shape))
+            start += size
+        return wrap(Fetched(tables, routes, features, embeddings, evicted, fences, rows if scored else None))
+
+    return Exchange(connection, what, tables, calls, finish, again, after_reshape).run(deadline)
+
+
+def _tally(
+    queries: Sequence[FeatureQuery], features: list[RoutedFeature], routes: Routes, calls: list[ShardCall]
+) -> None:
+    absent = np.zeros(len(routes.ids) + 1, np.uint8)
+    by_shard = routes.by_shard(absent)
+    for call in calls:
+        # A shard of 0.1.0 sends none.
+        if bits := call.reply.absent:
+            own = by_shard[call.link.index]
+            own[:] = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(own))
+    for query, feature in zip(queries, features, strict=True):
+        if query.tally is not None:
+            query.tally.add(absent, routes.where[feature.span])
+
+
+def _evicted(tables: TableSet, calls: list[ShardCall], trained: _Trained | None) -> list[Ints]:
+    evicted = evicted_by_table(tables, [call.reply_columns for call in calls])
+    if trained is None:
+        return evicted
+    return [np.concatenate(pair, dtype=pair[1].dtype) for pair in zip(trained.evicted, evicted, strict=True)]
+
+
+def _trained(tables: TableSet, calls: list[ShardCall], reshaped: Mask, earlier: _Trained | None) -> _Trained:
+    answered = [call for call in calls if call.reply is not None]
+    cells = np.zeros((tables.shards, len(reshaped)), np.bool_) if earlier is None else earlier.cells.copy()
+    cells[[call.link.index for call in answered]] = True
+    evicted = _evicted(tables, answered, earlier)
+    return _Trained(
+        cells & ~reshaped, [ids[:0] if gone else ids for ids, gone in zip(evicted, reshaped, strict=True)]
+    )
+
+
+def _as_routed(
+    queries: Sequence[FeatureQuery], features: list[RoutedFeature], routes: Routes
+) -> list[FeatureQuery]:
+    """The queries with the ids that they had at first: before a retry, the caller may have reused its own."""
+    restored = []
+    for query, feature in zip(queries, features, strict=True):
+        ids, where = query.input.ids.copy(), routes.where[feature.span]
+        ids[where >= 0] = routes.ids[where[where >= 0]]
+        restored.append(query._replace(input=replace(query.input, ids=ids)))
+    return restored
+
+
+def _too_large(
+    tables: TableSet, routes: Routes, shard: int, block: Floats, wire_dtype: str
+) -> InvalidArgument:
+    counts = routes.counts[shard]
+    table_of_row = np.repeat(np.arange(len(counts)), counts)
+    row = np.searchsorted(np.cumsum(tables.widths[table_of_row]), np.isfinite(block).argmin(), "right")
+    limit = "65,504" if wire_dtype == "float16" else "3.39e38"
+    return InvalidArgument(
+        f"lookup in table {tables.specs[table_of_row[row]].name!r}: the row of id "
+        f"{routes.by_shard(routes.ids)[shard][row]} has a value that is not finite as {wire_dtype}, which "
+        f'ends at ±{limit}; connect with wire_dtype="float32" to read it'
+    )
+
+
+def _arrange(tables: TableSet, queries: Sequence[FeatureQuery]) -> list[RoutedFeature]:
+    """Place the features' ids table by table, those that can get a gradient first."""
+    positions = {key: position for position, key in enumerate(tables.incarnations)}
+    features = [
+        RoutedFeature(each.input, positions[each.incarnation], slice(0), each.stop_gradient)
+        for each in queries
+    ]
+    start = 0
+    for feature in sorted(features, key=lambda feature: (feature.table, feature.stop_gradient)):
+        feature.span = slice(start, start + len(feature.input.ids))
+        start = feature.span.stop
+    return features
+
+
+def _route(tables: TableSet, features: list[RoutedFeature]) -> Routes:
+    ends, padding = [(0, 0)] * len(tables.specs), NO_PADDING
+    total = sum([len(feature.input.ids) for feature in features])
+    check_call_size(8 * total, tables.label)
+    ids = features[0].input.ids if len(features) == 1 else np.empty(total, np.int64)
+    for feature in features:
+        graded_end, end = ends[feature.table]
+        ends[feature.table] = (
+            max(graded_end, 0 if feature.stop_gradient else feature.span.stop),
+            max(end, feature.span.stop),
+        )
+        if len(features) > 1:
+            ids[feature.span] = feature.input.ids
+        if feature.input.padding is not None:
+            padding = np.zeros(total, np.bool_) if padding is NO_PADDING else padding
+            padding[feature.span] = feature.input.padding
+    return route(tables, ids, ends, padding)
+
+
+def _route_reinit(tables: TableSet, features: list[RoutedFeature]) -> Routes | None:
+    queries = [
+        FeatureQuery(tables.incarnations[feature.table], IdInput(reinit, ()))
+        for feature in features
+        if (reinit := feature.input.reinit) is not None and len(reinit) and not feature.stop_gradient
+    ]
+    if not queries:
+        return None
+    nothing = [FeatureQuery(key, IdInput(np.empty(0, np.int64), ())) for key in tables.incarnations]
+    return _route(tables, _arrange(tables, queries + nothing))
+
+
+def _calls(
+    connection: Connection,
+    tables: TableSet,
+    routes: Routes,
+    training: Ints,
+    reinit: Routes | None,
+    deadline: Deadline,
+    what: str,
+) -> list[ShardCall]:
+    counts, values = routes.counts.sum(axis=1).tolist(), (routes.counts @ tables.widths).tolist()
+    check_call_size(8 * len(routes.ids) + 4 * sum(values), what)
+    columns = [
+        lengths_column(routes.counts),
+        [spread(routes.ids, counts)],
+        empty_lists(*routes.counts.shape),
+        [],
+    ]
+    fresh = [0] * tables.shards
+    if reinit is not None:
+        fresh = reinit.counts.sum(axis=1).tolist()
+        columns[2:] = lengths_column(reinit.counts), [spread(reinit.ids, fresh)]
+    requests, row_dtype = (
+        Requests(connection, tables, "Lookup", columns, deadline),
+        connection.settings.wire_dtype,
+    )
+    value_bytes, lengths_bytes = ROW_DTYPES[row_dtype].itemsize, 4 * len(tables.specs) + 16
+    calls, trained = [], training.tolist()
+    for shard in shards_with(map(max, counts, fresh)):
+        # Each id that trains may evict one.
+        evictions = sum(trained[shard])
+        reply_bytes = value_bytes * values[shard] + lengths_bytes + 8 * evictions
+        call = requests.to(shard, reply_bytes, changes=evictions + fresh[shard] > 0)
+        call.request.training.extend(trained[shard])
+        call.request.row_dtype = row_dtype
+        calls.append(call)
+    return calls

@@ -1,0 +1,31 @@
+"""The ids that a table's policy would evict last."""
+
+import numpy as np
+
+from embedps._calls.failures import raise_failures
+from embedps._core.errors import Error
+from embedps._core.jit import Ints
+from embedps._transport.connection import Connection
+from embedps._transport.link import Link
+from embedps._transport.retry import until
+from embedps.v1.shard_pb2 import HottestReply, HottestRequest
+
+
+def hottest(connection: Connection, incarnation: int, count: int) -> Ints:
+    deadline, topology, version = connection.deadline(), connection.open(), connection.tables[incarnation]
+    request = HottestRequest(
+        cluster=topology.cluster, table=incarnation, revision=version.revision, count=count
+    )
+
+    def ask(link: Link) -> HottestReply:
+        return until(deadline, link.where, lambda wait: link.ask("Hottest", request, wait), topology.relocate)
+
+    answers = connection.at_once(ask, topology.links)
+    what = f"hottest of table {version.spec.name!r}"
+    raise_failures(what, answers, lambda: hottest(connection, incarnation, count))
+    replies = [each for each in answers if not isinstance(each, Error)]
+    ids = np.frombuffer(b"".join(each.ids for each in replies), "<i8")
+    scores = np.frombuffer(b"".join(each.scores for each in replies), "<i4")
+    # Shards do not know each other's order of use, so equals take turns.
+    ranks = np.concatenate([np.arange(len(each.ids) // 8) for each in replies])
+    return ids[np.lexsort((ids, ranks, -scores))[:count]]

@@ -1,0 +1,68 @@
+"""Summing many terms of a gradient into few, so that a push of them does just what it would have done."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from embedps._calls.exchange import Exchange
+from embedps._calls.gradient import Term
+from embedps._calls.planning import shards_with
+from embedps._calls.push import routed
+from embedps._calls.requests import Requests, lengths_column, spread
+from embedps._calls.table_set import table_set
+from embedps._core.errors import Error
+from embedps._core.jit import Ints, Mask
+from embedps._transport.connection import Connection
+from embedps._wire.layout import split
+
+
+def merged(connection: Connection, incarnation: int, terms: Sequence[Term]) -> list[Term]:
+    """At most two terms in place of these, which come from lookups; or these, if the shards cannot help.
+
+    If their fences differ, the shards say which gradients are fenced by now. Those stay so for good, also
+    under the oldest fence. The others pass the newest fence for just as long as they would pass their own.
+    """
+    shape = connection.tables[incarnation].spec.value_shape
+    if len(terms) < 2 or any(term.values.shape[1:] != shape for term in terms):
+        return list(terms)
+    # (shards, terms)
+    counts = np.stack([term.counts for term in terms], axis=1)  # type: ignore[misc]
+    fences = np.stack([term.fences for term in terms], axis=1)  # type: ignore[misc]
+    # Never 0, which fences nothing: a restore may have moved ids to a shard that had none of them.
+    newest = fences.max(axis=1, initial=1)
+    oldest = np.where(counts > 0, fences, newest[:, None]).min(axis=1)
+    ids = np.concatenate([term.ids for term in terms])
+    values = np.concatenate([term.values for term in terms])
+    try:
+        if (oldest == newest).all():
+            return [routed(connection, incarnation, ids, values)._replace(fences=newest)]
+        live = _unfenced(connection, incarnation, terms, counts, fences)
+        return [
+            routed(connection, incarnation, ids[chosen], values[chosen])._replace(fences=fence)
+            for chosen, fence in ((live, newest), (~live, oldest))
+            if chosen.any()
+        ]
+    except Error:
+        # The push will say so if it matters. A shard that knows no fences here refuses a table named twice.
+        return list(terms)
+
+
+def _unfenced(
+    connection: Connection, incarnation: int, terms: Sequence[Term], counts: Ints, fences: Ints
+) -> Mask:
+    """For each id of each term, whether its gradient would be applied now."""
+    deadline, tables = connection.deadline(), table_set(connection, [incarnation] * len(terms))
+    ids = [spread(term.ids, own) for term, own in zip(terms, counts.T.tolist(), strict=True)]
+    requests = Requests(connection, tables, "Contains", [lengths_column(counts), ids], deadline)
+    totals = counts.sum(axis=1).tolist()
+    calls = [requests.to(shard, 128 + totals[shard], changes=False) for shard in shards_with(totals)]
+    for call in calls:
+        call.request.fences.extend(fences[call.link.index].tolist())
+
+    def finish() -> Mask:
+        by_shard = [split(call.reply_columns["present"], counts[call.link.index].tolist()) for call in calls]
+        return np.concatenate([piece for of_term in zip(*by_shard, strict=True) for piece in of_term])
+
+    return Exchange(connection, f"sum of gradients of {tables.label}", tables, calls, finish, None).run(
+        deadline
+    )

@@ -1,0 +1,49 @@
+"""Asking the shards whether rows will fit, before any is written."""
+
+import grpc
+
+from embedps._calls.failures import before_changes, raise_failures
+from embedps._calls.specs import refresh_specs
+from embedps._core.errors import CapacityExceeded, SpecChanged
+from embedps._core.jit import Ints
+from embedps._transport.connection import Connection
+from embedps._transport.link import Link
+from embedps._transport.retry import until
+from embedps.v1.shard_pb2 import CheckRoomRequest
+
+
+def check_room(connection: Connection, incarnation: int, leaving: Ints, arriving: Ints, what: str) -> None:
+    """Raise `CapacityExceeded` unless each shard can take its `arriving` rows once its `leaving` are gone.
+
+    Nothing is set aside: other calls may take the room first.
+    """
+    deadline, topology = connection.deadline(), connection.open()
+
+    def ask(link: Link) -> None:
+        request = CheckRoomRequest(
+            cluster=topology.cluster,
+            table=incarnation,
+            leaving=int(leaving[link.index]),
+            arriving=int(arriving[link.index]),
+        )
+
+        def attempt(timeout: float) -> None:
+            request.revision = connection.tables[incarnation].revision
+            try:
+                link.ask("CheckRoom", request, timeout)
+            except grpc.RpcError as failure:
+                # An older shard does not know the question.
+                if failure.code() != grpc.StatusCode.UNIMPLEMENTED:
+                    raise
+
+        while True:
+            try:
+                return until(deadline, link.where, attempt, topology.relocate)
+            except SpecChanged:
+                refresh_specs(connection, link, [incarnation], deadline)
+
+    answers = connection.at_once(ask, topology.links)
+    try:
+        raise_failures(what, answers, lambda: check_room(connection, incarnation, leaving, arriving, what))
+    except CapacityExceeded as error:
+        raise before_changes(error) from None

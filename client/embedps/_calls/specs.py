@@ -1,0 +1,50 @@
+"""Following the changes that other clients make to a table's spec."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from embedps._calls.table_set import TableSet, table_set
+from embedps._core.errors import DataLoss, NotFound, Unavailable
+from embedps._transport.connection import Connection
+from embedps._transport.link import Link
+from embedps._transport.retry import Deadline, until
+from embedps.v1.shard_pb2 import TableStatus
+
+T = TypeVar("T")
+
+
+def refresh_specs(
+    connection: Connection, link: Link, incarnations: Iterable[int], deadline: Deadline
+) -> list[TableStatus]:
+    """Read tables from a shard, not the coordinator, which training must be able to do without."""
+    keys = sorted(set(incarnations))
+
+    def attempt(timeout: float) -> list[TableStatus]:
+        status = link.status(timeout, keys)
+        if lost := status.lost or next((table.lost for table in status.tables if table.lost), ""):
+            loss = DataLoss(f"{link.where()}: the rows are lost: {lost}; restore the table or drop it")
+            raise connection.explained(loss)
+        if status.cluster != connection.cluster:
+            raise NotFound(f"{link.where()} now belongs to another cluster; connect again")
+        if status.revision < max(connection.tables[key].revision for key in keys):
+            raise Unavailable(f"{link.where()}: the table has not arrived there yet")
+        for key in set(keys) - {table.info.incarnation for table in status.tables}:
+            raise NotFound(f"table {connection.tables[key].spec.name!r} was dropped")
+        for table in status.tables:
+            connection.tables.learn(table.info)
+        return list(status.tables)
+
+    return until(deadline, link.where, attempt, connection.open().relocate)
+
+
+def refuse_unless_outdated(
+    connection: Connection, tables: TableSet, error: Exception, again: Callable[[], T]
+) -> T:
+    """Raise an error that follows from the specs, unless another client has changed them."""
+    try:
+        refresh_specs(connection, connection.links[0], tables.incarnations, connection.deadline())
+    except Unavailable:
+        raise error from None
+    if table_set(connection, tables.incarnations).versions == tables.versions:
+        raise error
+    return again()

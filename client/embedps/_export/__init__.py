@@ -1,0 +1,1 @@
+"""Rows outside a cluster: exports, their cursors and their files."""
