@@ -1,4 +1,4 @@
-"""A finished lookup as a part of torch's graph.
+"""A finished lookup as a piece of torch's graph.
 
     anchor ──▶ _Recording ──▶ _Embeddings ──▶ one output per feature
                     scores ──▶
@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from embedps._calls.backward import Backward, score_gradient
-from embedps._calls.lookup import Fetched
-from embedps._gradient import SparseGradient
-from embedps._jit import Floats
+from embedps._calls.fetch import Fetched
+from embedps._calls.gradient import SparseGradient
+from embedps._core.jit import Floats
+from embedps.torch._anchors import from_lookup
 
 Recorder = Callable[[Sequence[SparseGradient]], None]
 
@@ -49,7 +50,7 @@ def attach(
 
 
 def _graded(fetched: Fetched) -> list[bool]:
-    return [not use.stop_gradient and fetched.tables.specs[use.table].trainable for use in fetched.uses]
+    return [fetched.is_graded(feature) for feature in fetched.features]
 
 
 class _Recording(torch.autograd.Function):
@@ -64,7 +65,7 @@ class _Recording(torch.autograd.Function):
         if backward is not None and backward.tables:
             ctx.tape.record(list(backward.sparse().values()))
         # DistributedDataParallel waits for a gradient of every parameter.
-        return None, zero
+        return None, from_lookup(zero)
 
 
 class _Embeddings(torch.autograd.Function):

@@ -8,26 +8,33 @@ While gradients are recorded, a stand-in with a marked `grad` takes the anchor's
 optimizer holds the anchor itself, so its `zero_grad()` drops nothing, even before the sparse step.
 """
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from embedps._errors import InvalidArgument
-from embedps._features import Features
-from embedps._gradient import SparseGradient
-from embedps._spec import TableSpec, rule_fields
-from embedps._table import Table
-from embedps.torch._autograd import attach
+from embedps._api.features import Features
+from embedps._api.table import Table
+from embedps._calls.gradient import SparseGradient
+from embedps._core.errors import InvalidArgument
+from embedps._transport import late_pushes, put_off
+from embedps.torch._anchors import watch_for_other_terms
+from embedps.torch._autograd import Recorder
+from embedps.torch._gradients import Gradients
 from embedps.torch._inputs import Input
-from embedps.torch._record import Record, Term
+from embedps.torch._record import Entry, Record
 from embedps.torch._request import Prefetched, Request
+from embedps.torch._state import check_state, state_of
+from embedps.torch._tracing import refuse_tracing
 
 # Too small to show in a norm. Negative, so that no clipping or rounding turns it into the +0.0 of `zero_()`.
 _MARK = -1e-20
+# A loop may step the tables less often than the dense weights, but not this much less.
+_MOST_ITERATIONS_WITHOUT_STEP = 100
 
 
 class _Recorded(NamedTuple):
@@ -38,24 +45,48 @@ class _Recorded(NamedTuple):
     records: dict[int, Record]
 
 
+@dataclass
+class _Neglect:
+    """Counts a loop's iterations until its first sparse step, or the warning that none comes."""
+
+    is_settled: bool = False
+    iterations: int = 0
+    # The last backward pass, and the anchor's version in it, which a dense optimizer's step advances.
+    task: int | None = None
+    version: int = 0
+
+
 class TableModule(nn.Module):
+    _is_converted = False
+
     def __init__(self, features: Features) -> None:
         super().__init__()
         self._features = features
         self._recorded: _Recorded | None = None
+        self._gradients: Gradients | None = None
+        self._neglect = _Neglect()
+        # By incarnation: how often the table had been restored at its first gradient since a load.
+        self._restores: dict[int, int] = {}
         trainable = any(
             not feature.stop_gradient and features.tables[str(feature.table)].requires_grad
             for feature in features.features.values()
         )
         self.anchor = nn.Parameter(torch.zeros(1), requires_grad=trainable)
 
+    def _tables(self) -> list[Table]:
+        return list(self._features._tables.values())
+
+    def _refuse_tracing(self, given: Any = None) -> None:
+        refuse_tracing(self, self._parameters["anchor"], given)
+
     def _request(self, inputs: Sequence[Input]) -> Request:
         features = self._features
         batch = {name: each.ids for name, each in zip(features.features, inputs, strict=True)}
-        return Request(features._connection, features._wanted(batch), inputs)
+        return Request(features._connection, features._queries(batch), inputs)
 
     def _prefetch(self, request: Request) -> Prefetched:
-        request.start(self._admits(self._settle()))
+        anchor = self._settle()
+        request.start(admits(self.training) and anchor.requires_grad, anchor.device)
         return Prefetched(self, request)
 
     def _redeem(self, prefetched: Prefetched) -> Request:
@@ -65,21 +96,59 @@ class TableModule(nn.Module):
 
     def _look_up(self, request: Request) -> Sequence[Tensor]:
         anchor = self._settle()
-        fetched = request.result(self._admits(anchor))
-        devices = [device or anchor.device for device in request.devices]
-        return attach(fetched, devices, request.scores, anchor, self._record)
+        return request.outputs(admits(self.training) and anchor.requires_grad, anchor, self._recorder(anchor))
 
-    def _admits(self, anchor: Tensor) -> bool:
-        return self.training and anchor.requires_grad and torch.is_grad_enabled()
+    def _recorder(self, _anchor: Tensor) -> Recorder:
+        return self._record
 
     def _record(self, gradients: Sequence[SparseGradient]) -> None:
         anchor = self._settle()
+        if self._gradients is None and self._is_converted:
+            self._gradients = Gradients([self], through_anchors=True)
+        if self._gradients is not None:
+            self._gradients.note_backward()
+        if self._is_converted and not self._neglect.is_settled and anchor.requires_grad:
+            watch_for_other_terms(anchor, self)
+        if not self._neglect.is_settled and self.training:
+            self._notice_neglect(anchor)
         if self._recorded is None:
-            self._stand_in({table._key: Record(table) for table in self._features.tables.values()}, anchor)
+            self._stand_in({table._key: Record(table) for table in self._tables()}, anchor)
         for gradient in gradients:
             assert self._recorded is not None
             assert gradient._origin is not None
-            self._recorded.records[gradient._origin.incarnation].add(gradient._shares[0])
+            key = gradient._origin.incarnation
+            self._recorded.records[key].add(gradient._terms[0])
+            self._restores.setdefault(key, self._features._connection.tables[key].restores)
+
+    def _notice_neglect(self, anchor: Tensor) -> None:
+        neglect, task = self._neglect, torch._C._current_graph_task_id()
+        if neglect.task == task:
+            return
+        neglect.iterations += neglect.task is not None and (
+            anchor.grad is None or anchor._version != neglect.version
+        )
+        neglect.task, neglect.version = task, anchor._version
+        has_optimizer = self._gradients is not None and self._gradients.optimizer() is not None
+        if neglect.iterations > (_MOST_ITERATIONS_WITHOUT_STEP if has_optimizer else 0):
+            neglect.is_settled = True
+            warnings.warn(
+                f"{self!r} gets gradients, but no SparseOptimizer steps it, so its table never trains; "
+                "where only one optimizer is taken, give CombinedOptimizer(dense, SparseOptimizer(model))",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _before_step(self) -> None:
+        self._neglect.is_settled = True
+        # The push may be another thread's work.
+        put_off.finish()
+
+    def _newly_restored(self) -> list[str]:
+        versions = self._features._connection.tables
+        restored = [key for key, count in self._restores.items() if versions[key].restores != count]
+        for key in restored:
+            del self._restores[key]
+        return [versions[key].spec.name for key in restored]
 
     def _stand_in(self, records: dict[int, Record], anchor: nn.Parameter) -> None:
         stand_in = nn.Parameter(anchor.detach(), anchor.requires_grad)
@@ -89,21 +158,33 @@ class TableModule(nn.Module):
 
     def _settle(self) -> nn.Parameter:
         """Carry out what was done to the stand-in, and return the anchor itself."""
-        listed, recorded = self.anchor, self._recorded
+        # Not `self.anchor`, which torch finds only after a failed search.
+        listed: Any = self._parameters["anchor"]
+        recorded = self._recorded
         if recorded is None:
             return listed
         if listed.requires_grad != recorded.requires_grad:
             recorded.anchor.requires_grad_(listed.requires_grad)
             self._recorded = recorded._replace(requires_grad=listed.requires_grad)
-        if listed.grad is None or ((mark := listed.grad.item()) == 0 and math.copysign(1, mark) > 0):
+        cleared = recorded.anchor.grad is None and self._gradients and self._gradients.had_proxy(self)
+        if (
+            cleared
+            or listed.grad is None
+            or ((mark := listed.grad.item()) == 0 and math.copysign(1, mark) > 0)
+        ):
             self._parameters["anchor"], self._recorded = recorded.anchor, None
+            if self._gradients is not None:
+                self._gradients.with_proxy.discard(self)
         return recorded.anchor
 
-    def _terms(self) -> Iterator[tuple[Table, list[Term]]]:
+    def _entries(self) -> dict[Table, list[Entry]]:
         self._settle()
-        if self._recorded is not None:
-            for table in self._features.tables.values():
-                yield table, self._recorded.records[table._key].terms
+        records = {} if self._recorded is None else self._recorded.records
+        return {record.table: record.entries for record in records.values()}
+
+    def _merge_entries(self) -> None:
+        for record in self._recorded.records.values() if self._recorded else ():
+            record.merge()
 
     def _release(self) -> None:
         if self._recorded is not None:
@@ -120,8 +201,12 @@ class TableModule(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._parameters["anchor"] = self._settle()
         super()._apply(fn, recurse)
+        # `to_empty` leaves anything there.
+        self.anchor.data.zero_()
         if self._recorded is not None:
             self._stand_in(self._recorded.records, self.anchor)
+            if self._gradients is not None and self._gradients.through_anchors:
+                self._gradients.give_proxies()
         return self
 
     def _replicate_for_data_parallel(self) -> Self:
@@ -130,24 +215,39 @@ class TableModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy shares the tables and has recorded nothing."""
+        late_pushes.confirm(self._features._connection.cluster)
         parameters = {**self._parameters, "anchor": self._settle()}
-        return {**super().__getstate__(), "_parameters": parameters, "_recorded": None}
+        return {**super().__getstate__(), "_parameters": parameters, "_recorded": None, "_gradients": None}
 
-    def get_extra_state(self) -> dict[str, dict[str, Any]]:
-        """Each table's spec, by name, as plain values."""
-        return {name: _plain(table.spec) for name, table in self._features.tables.items()}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of 0.1.0 lack these.
+        super().__setstate__({"_gradients": None, "_neglect": _Neglect(), "_restores": {}} | state)
 
-    def set_extra_state(self, state: dict[str, dict[str, Any]]) -> None:
-        """Rows are not in the state, so loading only checks that it was saved with the same tables."""
-        saved = {name: tuple(spec["value_shape"]) for name, spec in state.items()}
-        own = {name: table.value_shape for name, table in self._features.tables.items()}
-        if saved != own:
-            raise InvalidArgument(
-                f"load_state_dict: expected the state of a module with these tables and row shapes: {own}, "
-                f"got {saved}; to load the rest, leave out its '_extra_state' and pass strict=False"
-            )
+    def get_extra_state(self) -> Tensor:
+        """Which tables it has, as bytes."""
+        late_pushes.confirm(self._features._connection.cluster)
+        return state_of(self._features.tables)
+
+    def set_extra_state(self, state: Any) -> None:
+        """Rows are not in the state, so loading only checks that they go with it."""
+        check_state(state, self._features.tables)
+        self._restores.clear()
 
 
-def _plain(spec: TableSpec) -> dict[str, Any]:
-    rules = {"optimizer": rule_fields(spec.optimizer), "initializer": rule_fields(spec.initializer)}
-    return dataclasses.asdict(spec) | rules
+def admits(training: bool) -> bool:
+    """Activation checkpoints repeat a lookup in backward. Only the first counts, even without a graph."""
+    # An autograd function turns off both kinds of differentiation, and `no_grad` only one.
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return training and (torch.is_grad_enabled() or in_function) and torch._C._current_graph_task_id() == -1
+
+
+def table_modules(model: Any, what: str) -> list[TableModule]:
+    """Those in a model, or in a list of modules."""
+    roots = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
+    for root in roots:
+        if not isinstance(root, nn.Module):
+            raise InvalidArgument(f"{what}: expected a model or modules, got {type(root).__name__}")
+    found = [module for module in nn.ModuleList(roots).modules() if isinstance(module, TableModule)]
+    if not found:
+        raise InvalidArgument(f"{what}: expected a model with a module from embedps.torch, found none")
+    return found

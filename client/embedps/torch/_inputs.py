@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from embedps import schema
-from embedps._errors import InvalidArgument
-from embedps._ids import as_ids
+from embedps._core.errors import InvalidArgument
+from embedps._core.ids import as_ids
+
+
+class OutOfRange(InvalidArgument, IndexError):
+    """torch raises the latter."""
 
 
 class Input(NamedTuple):
@@ -92,17 +96,33 @@ def _lengths(offsets: Any, count: int, include_last_offset: bool) -> Any:
 
 def by_key(batch: Any, names: Collection[str]) -> Any:
     """A `KeyedJaggedTensor` as a dict of the features in `names`. Any other batch stays as it is."""
-    if isinstance(batch, Mapping | schema.Field) or not hasattr(batch, "weights_or_none"):
+    # A tuple, since torch 2.6 cannot export through a union.
+    if isinstance(batch, (Mapping, schema.Field)) or not hasattr(batch, "weights_or_none"):
         return batch
     keys, ids, weights = list(batch.keys()), batch.values(), batch.weights_or_none()
     flat, lengths = _on_host(ids), _on_host(batch.lengths()).reshape(-1)
     # Keys may differ in their number of samples.
     strides = batch.stride_per_key() if hasattr(batch, "stride_per_key") else None
     pieces = np.split(lengths, np.cumsum(strides)[:-1] if strides else max(len(keys), 1))
+    # A batch may hold each distinct list once, and say which is each sample's.
+    inverse = batch.inverse_indices_or_none() if hasattr(batch, "inverse_indices_or_none") else None
     features, start = {}, 0
     for key, piece in zip(keys, pieces, strict=False):
         span = slice(start, start + int(piece.sum()))
         if key in names:
-            features[key] = _lists(flat[span], piece, None if weights is None else weights[span], ids.device)
+            own, scores = flat[span], None if weights is None else weights[span]
+            if inverse is not None:
+                chosen, piece = _repeated(piece, _on_host(inverse[1][inverse[0].index(key)]))
+                own, scores = own[chosen], None if scores is None else scores[torch.from_numpy(chosen)]
+            features[key] = _lists(own, piece, scores, ids.device)
         start = span.stop
     return features
+
+
+def _repeated(lengths: Any, order: Any) -> tuple[Any, Any]:
+    """The positions of the ids, and the lengths, of these lists taken in that order."""
+    if len(order) and not 0 <= order.min() <= order.max() < len(lengths):
+        raise InvalidArgument(f"batch: expected inverse indices from 0 to {len(lengths) - 1}")
+    taken = lengths[order].astype(np.int64)
+    shifts = (np.cumsum(lengths, dtype=np.int64) - lengths)[order] - (np.cumsum(taken) - taken)
+    return np.arange(taken.sum()) + np.repeat(shifts, taken), taken

@@ -1,23 +1,39 @@
-"""The modules. Dynamo leaves their calls out of its graphs, as they talk to the shards."""
+"""The modules. Dynamo leaves their calls out of its graphs, as they talk to the shards.
+
+Given `Rows` in place of a table, each constructor gives a module that only reads those.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from embedps._batch.inputs import POOLINGS
-from embedps._checks import flag
-from embedps._errors import InvalidArgument
-from embedps._features import Feature, Features
-from embedps._lookup import by_feature
-from embedps._table import Table
+from embedps._api.features import Feature, Features
+from embedps._api.local_features import LocalFeatures
+from embedps._api.lookup import by_feature
+from embedps._api.table import Table
+from embedps._calls.inputs import POOLINGS
+from embedps._core.checks import flag
+from embedps._core.errors import InvalidArgument
+from embedps._export.rows import Rows
 from embedps.torch._base import TableModule
+from embedps.torch._frozen import (
+    FrozenEmbedding,
+    FrozenEmbeddingBag,
+    FrozenEmbeddingCollection,
+    FrozenFeature,
+)
 from embedps.torch._inputs import Input, by_key, read_bags, read_feature
+from embedps.torch._local_rows import LiveRows
 from embedps.torch._request import Prefetched, Request
 
 
 class _SingleTable(TableModule):
     def __init__(self, table: Table, pooling: str | None, padding_idx: int | None) -> None:
+        if isinstance(table, Rows):
+            raise InvalidArgument(
+                f"{type(self).__name__}: only Embedding and EmbeddingBag themselves take Rows"
+            )
         if not isinstance(table, Table):
             raise InvalidArgument(
                 f"{type(self).__name__}: expected a table from client.create_table, got {table!r:.80}"
@@ -35,7 +51,7 @@ class _SingleTable(TableModule):
 
     @property
     def padding_idx(self) -> int | None:
-        return self._feature.padding_id
+        return self._feature.padding_id  # type: ignore[return-value]
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -48,6 +64,11 @@ class Embedding(_SingleTable):
     `padding_idx` is a literal id, -1 included: it reads as zeros and is never trained.
     """
 
+    def __new__(cls, table: Any = None, padding_idx: Any = None, *_: Any, **__: Any) -> Any:
+        if cls is Embedding and isinstance(table, Rows):
+            return FrozenEmbedding(LiveRows(table), Feature(table, padding_id=padding_idx))
+        return super().__new__(cls)
+
     def __init__(self, table: Table, padding_idx: int | None = None) -> None:
         super().__init__(table, None, padding_idx)
 
@@ -55,6 +76,7 @@ class Embedding(_SingleTable):
     def forward(self, input: Tensor | Prefetched) -> Tensor:
         if isinstance(input, Prefetched):
             return self._look_up(self._redeem(input))[0]
+        self._refuse_tracing(input)
         return self._look_up(self._request([read_feature(input)]))[0]
 
     @torch.compiler.disable
@@ -73,6 +95,11 @@ class EmbeddingBag(_SingleTable):
     work with each. `padding_idx` is a literal id that is left out of its bag.
     """
 
+    def __new__(cls, table: Any = None, mode: Any = "mean", *_: Any, **options: Any) -> Any:
+        if cls is EmbeddingBag and isinstance(table, Rows):
+            return _bag_of_rows(table, mode, *_, **options)
+        return super().__new__(cls)
+
     def __init__(
         self,
         table: Table,
@@ -81,8 +108,7 @@ class EmbeddingBag(_SingleTable):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
     ) -> None:
-        if mode not in POOLINGS:
-            raise InvalidArgument(f"EmbeddingBag: mode: expected one of {POOLINGS}, got {mode!r:.80}")
+        _check_mode(mode)
         super().__init__(table, mode, padding_idx)
         self.include_last_offset = flag(include_last_offset, "EmbeddingBag: include_last_offset")
 
@@ -99,11 +125,14 @@ class EmbeddingBag(_SingleTable):
     ) -> Tensor:
         if not isinstance(input, Prefetched):
             return self._look_up(self._bags(input, offsets, per_sample_weights))[0]
-        if offsets is not None or per_sample_weights is not None:
+        self._check_alone(offsets, per_sample_weights)
+        return self._look_up(self._redeem(input))[0]
+
+    def _check_alone(self, offsets: Tensor | None, weights: Tensor | None) -> None:
+        if offsets is not None or weights is not None:
             raise InvalidArgument(
                 "EmbeddingBag: give offsets and per_sample_weights to prefetch, not with its result"
             )
-        return self._look_up(self._redeem(input))[0]
 
     @torch.compiler.disable
     def prefetch(
@@ -113,10 +142,25 @@ class EmbeddingBag(_SingleTable):
         return self._prefetch(self._bags(input, offsets, per_sample_weights))
 
     def _bags(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Request:
+        self._refuse_tracing(input)
         return self._request([read_bags(input, offsets, weights, self.include_last_offset)])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def _bag_of_rows(
+    rows: Rows, mode: str, *, include_last_offset: bool = False, padding_idx: int | None = None
+) -> FrozenEmbeddingBag:
+    _check_mode(mode)
+    bag = FrozenEmbeddingBag(LiveRows(rows), Feature(rows, mode, padding_id=padding_idx))
+    bag.include_last_offset = flag(include_last_offset, "EmbeddingBag: include_last_offset")
+    return bag
+
+
+def _check_mode(mode: str) -> None:
+    if mode not in POOLINGS:
+        raise InvalidArgument(f"EmbeddingBag: mode: expected one of {POOLINGS}, got {mode!r:.80}")
 
 
 class EmbeddingCollection(TableModule):
@@ -125,6 +169,15 @@ class EmbeddingCollection(TableModule):
     A batch is a record, a TorchRec `KeyedJaggedTensor`, or a dict of tensors, jagged tensors, arrays and
     records.
     """
+
+    def __new__(cls, features: Any = None, *_: Any, **__: Any) -> Any:
+        if cls is EmbeddingCollection and isinstance(features, LocalFeatures):
+            sources = {id(rows): LiveRows(rows) for rows in features._rows.values()}
+            pairs = features.features.items()
+            return FrozenEmbeddingCollection(
+                {name: FrozenFeature(sources[id(each.table)], each) for name, each in pairs}
+            )
+        return super().__new__(cls)
 
     def __init__(self, features: Features) -> None:
         if not isinstance(features, Features):
@@ -148,6 +201,7 @@ class EmbeddingCollection(TableModule):
         return self._prefetch(self._read(batch))
 
     def _read(self, batch: Any) -> Request:
+        self._refuse_tracing(batch)
         names = list(self._features.features)
         given = by_feature(by_key(batch, names), names, "batch")
         return self._request([each if isinstance(each, Input) else read_feature(each) for each in given])

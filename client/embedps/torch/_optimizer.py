@@ -1,5 +1,8 @@
 """The optimizer that pushes what the modules recorded."""
 
+import itertools
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -7,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from embedps._checks import flag, real_number
-from embedps._errors import InvalidArgument
-from embedps._gradient import Share
-from embedps.torch._base import TableModule
-from embedps.torch._leaves import Leaf, probe_leaf
+from embedps._core.checks import flag, real_number, whole_number
+from embedps._core.errors import InvalidArgument
+from embedps._transport import late_pushes
+from embedps.torch._backlog import Backlog
+from embedps.torch._base import table_modules
+from embedps.torch._gradients import Gradients, terms_of
+from embedps.torch._optimizer_base import OptimizerBase, State
 from embedps.torch._pushes import Pushes, check_finite
-from embedps.torch._ranks import Ranks, ranks_of
-from embedps.torch._record import Term
 
 # Settings that belong to a table's own optimizer, and would do nothing in a group.
 _FIXED = ("momentum", "betas", "eps", "weight_decay")
 
 
-class SparseOptimizer(torch.optim.Optimizer):
+class SparseOptimizer(OptimizerBase):
     """Trains the tables of the embedps modules in `model`, each with the optimizer it was created with.
 
     There is one param group per table, in order of name. It has the name as "table", and an "lr" that
@@ -29,62 +32,70 @@ class SparseOptimizer(torch.optim.Optimizer):
     Under `torch.distributed`, gradients are averaged over the ranks of `process_group` and applied once per
     id; all of them must then call `step` and `parameters` together. With `sync=False` each rank pushes its
     own, whole.
+
+    With a `staleness` of k, `step` returns while the pushes of up to k steps are unconfirmed. They apply in
+    order, and an error comes at a later step or at `flush`.
     """
 
     # `GradScaler` then calls `step` after an overflow too, which lets it drop the record.
     _step_supports_amp_scaling = True
 
     def __init__(
-        self, model: nn.Module | Iterable[nn.Module], process_group: Any = None, sync: bool = True
+        self,
+        model: nn.Module | Iterable[nn.Module],
+        process_group: Any = None,
+        sync: bool = True,
+        staleness: int = 0,
     ) -> None:
-        self._modules = _table_modules(model)
+        super().__init__()
+        self._modules = table_modules(model, "SparseOptimizer")
         self._process_group, self._sync = process_group, flag(sync, "SparseOptimizer: sync")
         if process_group is not None and not sync:
             raise InvalidArgument("SparseOptimizer: expected no process_group with sync=False")
-        tables = dict.fromkeys(table for each in self._modules for table in each._features.tables.values())
-        self._tables = sorted(tables, key=lambda table: table.name)
-        self._leaves: list[Leaf] = []
-        self._pushes = Pushes()
-        groups = [{"params": [], "table": t.name, "lr": t.spec.optimizer.lr} for t in self._tables]
-        super().__init__(groups, {})
+        self._staleness = whole_number(staleness, "SparseOptimizer: staleness", 0)
+        self._begin()
+        self._groups = [{"params": [], "table": t.name, "lr": t.spec.optimizer.lr} for t in self._tables]
+
+    def _begin(self) -> None:
+        converted = any(module._is_converted for module in self._modules)
+        self._gradients = Gradients(self._modules, converted, self._process_group, self._sync)
+        self._gradients.adopt_modules(self)
+        self._tables, self.state = self._gradients.tables, defaultdict(dict)
+        self._pushes = Backlog(self, self._tables, self._staleness) if self._staleness else Pushes()
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Made on request, so that a plain step never merges gradients or copies them into tensors."""
-        if len(self._groups) == len(self._tables):
-            self._expose()
+        for group, params in zip(
+            self._groups, self._gradients.parameters(self._pushes.unfinished), strict=True
+        ):
+            group["params"] = params
         return self._groups
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._groups = groups
+        self._check_tables(groups)
+        self._groups[:] = groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if len(self._groups) == len(self._tables):
-            raise InvalidArgument("SparseOptimizer: its groups are its tables; make a new one to add a table")
-        self._groups.append(param_group)
+        raise InvalidArgument("SparseOptimizer: its groups are its tables; make a new one to add a table")
 
     def parameters(self) -> Iterator[Tensor]:
         """For clipping: one leaf per table with recorded gradients, its `grad` a row per distinct id.
 
         With several ranks in sync, that is the average over all of them, as DDP's dense gradients are.
+        For a converted model, and within a `CombinedOptimizer`, they are the anchors instead.
         """
-        ranks = self._ranks()
-        if ranks is None:
-            self._expose()
-        elif any(ranks.gather(not self._is_exposed() or self._leaves[0].ranks == 1)):
-            terms = self._take_back()
-            by_rank = ranks.gather_shares([_shares(each) for each in terms])
-            self._leaves = [
-                Leaf(own, [each[i] for each in by_rank], ranks.rank) for i, own in enumerate(terms)
-            ]
-        return iter([leaf.tensor for leaf in self._leaves if leaf.tensor is not None and len(leaf.tensor)])
+        if self._gradients.through_anchors:
+            self._gradients.give_proxies()
+            return itertools.chain(*self._gradients.anchors())
+        return iter([leaf for leaf in self._gradients.leaves() if leaf is not None and len(leaf)])
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Push one summed gradient per table, and release the record.
 
-        After `Unavailable`, calling it again finishes that push and applies nothing twice.
+        After `Unavailable` or Ctrl-C, calling it again finishes that push and applies nothing twice.
         """
         loss = None
         if closure is not None:
@@ -97,108 +108,88 @@ class SparseOptimizer(torch.optim.Optimizer):
             for name in ("grad_scale", "found_inf"):
                 self.__dict__.pop(name, None)
             raise
+        self._warn_of_restores()
         return loss
 
     def _step(self, scale: Tensor | None, overflowed: bool) -> None:
-        ranks, rates = self._ranks(), [_rate(group) for group in self._groups]
+        ranks, rates = self._gradients.ranks(), [_rate(group) for group in self._groups]
+        self._gradients.adopt_modules()
+        for module in self._modules:
+            module._before_step()
         if self._pushes.unfinished:
             self._pushes.finish(ranks)
         if overflowed:
             self.zero_grad()
             return
-        shares = [_shares(terms) for terms in self._take_back()]
+        terms = [terms_of(entries) for entries in self._gradients.take_back()]
         divisor = np.float32((1 if scale is None else float(scale)) * (ranks.size if ranks else 1))
         if divisor != 1:
-            shares = [[share._replace(values=share.values / divisor) for share in own] for own in shares]
-        check_finite(self._tables, shares, ranks)
-        self._pushes.add(self._tables, ranks.share_out(shares) if ranks else shares, rates)
-        self.zero_grad()
+            terms = [[term._replace(values=term.values / divisor) for term in own] for own in terms]
+        check_finite(self._tables, terms, ranks)
+        try:
+            self._pushes.add(self._tables, ranks.share_out(terms) if ranks else terms, rates, ranks)
+            self.zero_grad()
+        except BaseException:
+            # After Ctrl-C, the gradients must be in the queue or in the record, and not in both.
+            if self._pushes:
+                self.zero_grad()
+            raise
         self._pushes.finish(ranks)
+
+    def _warn_of_restores(self) -> None:
+        if names := sorted({name for module in self._modules for name in module._newly_restored()}):
+            warnings.warn(
+                f"the tables {names} were restored while this model was training, so their rows may no "
+                "longer go with its dense weights; embedps.torch.load restores both",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    @torch.compiler.disable
+    def flush(self) -> None:
+        """Return once every step so far is applied, or raise the first error among them."""
+        self._pushes.flush(self._gradients.ranks())
 
     @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the record. Rows without a gradient are not pushed, whatever `set_to_none` is."""
-        for module in self._modules:
-            module._release()
-        self._forget_leaves()
+        self._gradients.release()
+        for group in self._groups:
+            group["params"] = []
 
-    def state_dict(self) -> dict[str, Any]:
+    def _state(self) -> State:
         """The groups' settings. The rows' optimizer state is in the tables and in their checkpoints."""
-        return {"state": {}, "param_groups": [{**group, "params": []} for group in self._groups]}
+        for cluster in {table._connection.cluster for table in self._tables}:
+            late_pushes.confirm(cluster)
+        anchors = [own if self._gradients.through_anchors else [] for own in self._gradients.anchors()]
+        state: dict[int, State] = {}
+        groups: list[State] = [dict(group) for group in self._groups]
+        for group, own in zip(groups, anchors, strict=True):
+            group["params"] = list(range(len(state), len(state) + len(own)))
+            # Distributed checkpoints expect some state for each parameter.
+            state |= {number: {"table": group["table"]} for number in group["params"]}
+        return {"state": state, "param_groups": groups}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved, own = (
-            [group.get("table") for group in state_dict["param_groups"]],
-            [t.name for t in self._tables],
-        )
-        if saved != own:
-            raise InvalidArgument(f"SparseOptimizer: expected the state of tables {own}, got that of {saved}")
-        self._groups = [{**group, "params": []} for group in state_dict["param_groups"]]
+    def _load_state(self, state: State) -> None:
+        self._check_tables(state["param_groups"])
+        self._groups[:] = [{**group, "params": []} for group in state["param_groups"]]
+
+    def _check_tables(self, groups: list[dict[str, Any]]) -> None:
+        given, own = [group.get("table") for group in groups], [table.name for table in self._tables]
+        if given != own:
+            raise InvalidArgument(f"SparseOptimizer: expected the state of tables {own}, got that of {given}")
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {
             name: getattr(self, name)
-            for name in ("defaults", "state", "_modules", "_process_group", "_sync", "_tables")
+            for name in ("defaults", "_modules", "_process_group", "_sync", "_staleness")
         }
-        return {**kept, "_groups": self.state_dict()["param_groups"], "_leaves": [], "_pushes": Pushes()}
+        return {**kept, "_groups": [{**group, "params": []} for group in self._state()["param_groups"]]}
 
-    def _ranks(self) -> Ranks | None:
-        return ranks_of(self._process_group, self._tables) if self._sync else None
-
-    def _terms(self) -> list[list[Term]]:
-        """For each table."""
-        found: dict[Any, list[Term]] = {table: [] for table in self._tables}
-        for module in self._modules:
-            for table, terms in module._terms():
-                found[table] += [term for term in terms if term.share is not None]
-        return list(found.values())
-
-    def _is_exposed(self) -> bool:
-        return [leaf.terms for leaf in self._leaves] == self._terms()
-
-    def _expose(self) -> None:
-        """Bring the groups' leaves up to date, without a word to other ranks."""
-        if not self._is_exposed():
-            self._leaves = [Leaf(terms, [_shares(terms)], 0) for terms in self._take_back()]
-        for group, leaf in zip(self._groups, self._leaves, strict=True):
-            group["params"] = [] if leaf.tensor is None else [leaf.tensor]
-        ranks = self._ranks()
-        devices = {module.anchor.device for module in self._modules} - {torch.device("cpu")}
-        # A scaler insists on something to check, also for a step that only finishes a push.
-        if ranks or devices or self._pushes.unfinished:
-            probe = probe_leaf(devices, lambda found: any(ranks.gather(found)) if ranks else found)
-            self._groups[0]["params"].append(probe)
-
-    def _take_back(self) -> list[list[Term]]:
-        """The terms, with the changes that were made to the leaves."""
-        for leaf in self._leaves:
-            leaf.write_back()
-        self._forget_leaves()
-        return self._terms()
-
-    def _forget_leaves(self) -> None:
-        for term in (term for leaf in self._leaves for term in leaf.terms):
-            term.exposed = False
-        self._leaves = []
-        for group in self._groups:
-            group["params"] = []
-
-
-def _table_modules(model: Any) -> list[TableModule]:
-    roots = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
-    for root in roots:
-        if not isinstance(root, nn.Module):
-            raise InvalidArgument(f"SparseOptimizer: expected a model or modules, got {type(root).__name__}")
-    found = [module for module in nn.ModuleList(roots).modules() if isinstance(module, TableModule)]
-    if not found:
-        raise InvalidArgument(
-            "SparseOptimizer: expected a model with a module from embedps.torch, found none"
-        )
-    return found
-
-
-def _shares(terms: list[Term]) -> list[Share]:
-    return [term.share for term in terms if term.share is not None]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of 0.1.0 have no staleness.
+        super().__setstate__({"_staleness": 0} | state)
+        self._begin()
 
 
 def _rate(group: dict[str, Any]) -> float:

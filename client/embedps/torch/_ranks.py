@@ -9,52 +9,61 @@ import torch.distributed as dist
 import xxhash
 from numpy.typing import NDArray
 
-from embedps._errors import InvalidArgument
-from embedps._gradient import Share
-from embedps._table import Table
+from embedps._api.table import Table
+from embedps._calls.gradient import Term
+from embedps._core.errors import InvalidArgument
 
-# A list of shares for each table.
-Shares = list[list[Share]]
+# A list of terms for each table.
+TermsByTable = list[list[Term]]
+_HOST = torch.device("cpu")
 
 
 class Ranks:
-    def __init__(self, group: Any, tables: Sequence[Table]) -> None:
+    def __init__(self, group: Any, tables: Sequence[Table], model_device: torch.device) -> None:
         self._group, self._tables = group, tables
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         # NCCL, for one, moves only tensors on its accelerator.
         on_host = "cpu:" in dist.get_backend_config(group)
-        self._device = torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
+        self._device = _HOST if on_host else _accelerator_of(group, model_device)
+
+    def for_another_thread(self) -> "Ranks":
+        """The same ranks in a group of their own, since all must make a group's calls in one order."""
+        if self.size == dist.get_world_size():
+            return Ranks(dist.new_group(backend="gloo"), self._tables, _HOST)
+        members = dist.get_process_group_ranks(self._group)
+        group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+        return Ranks(group, self._tables, _HOST)
 
     def gather(self, number: int) -> list[int]:
         """Every rank's number."""
         return self._swap([np.array([number], np.int64)] * self.size, [1] * self.size).tolist()
 
-    def share_out(self, shares: Shares) -> Shares:
+    def share_out(self, terms: TermsByTable) -> TermsByTable:
         """All ranks' gradients for the shards that this rank pushes to: every `size`th one."""
-        return _joined(self._exchange([self._pack(shares, rank) for rank in range(self.size)]))
+        return _joined(self._exchange([self._pack(terms, rank) for rank in range(self.size)]))
 
-    def gather_shares(self, shares: Shares) -> list[Shares]:
+    def gather_terms(self, terms: TermsByTable) -> list[TermsByTable]:
         """Every rank's gradients."""
-        return self._exchange([self._pack(shares, None)] * self.size)
+        return self._exchange([self._pack(terms, None)] * self.size)
 
-    def _pack(self, shares: Shares, rank: int | None) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """The integers are each table's number of shares, then each share's counts, fences and ids."""
-        integers, floats = [np.array([len(each) for each in shares], np.int64)], [np.empty(0, np.float32)]
-        for share in (share for each in shares for share in each):
-            assert share.counts is not None
-            assert share.fences is not None
-            shards = np.arange(len(share.counts))
+    def _pack(self, terms: TermsByTable, rank: int | None) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """The integers are each table's number of terms, then each term's counts, fences and ids."""
+        integers, floats = [np.array([len(each) for each in terms], np.int64)], [np.empty(0, np.float32)]
+        for term in (term for each in terms for term in each):
+            assert term.counts is not None
+            assert term.fences is not None
+            shards = np.arange(len(term.counts))
             chosen = shards if rank is None else shards[rank :: self.size]
-            stops = np.cumsum(share.counts)
-            spans = [slice(stops[shard] - share.counts[shard], stops[shard]) for shard in chosen]
-            integers += [share.counts * np.isin(shards, chosen), share.fences]
-            integers += [share.ids[span] for span in spans]
-            floats += [share.values[span].reshape(-1) for span in spans]
+            stops = np.cumsum(term.counts)
+            spans = [slice(stops[shard] - term.counts[shard], stops[shard]) for shard in chosen]
+            integers += [term.counts * np.isin(shards, chosen), term.fences]
+            integers += [term.ids[span] for span in spans]
+            floats += [term.values[span].reshape(-1) for span in spans]
         return np.concatenate(integers), np.concatenate(floats)
 
-    def _unpack(self, integers: NDArray[np.int64], floats: NDArray[np.float32]) -> Shares:
+    def _unpack(self, integers: NDArray[np.int64], floats: NDArray[np.float32]) -> TermsByTable:
         numbers, integers = np.split(integers, [len(self._tables)])
-        result: Shares = []
+        result: TermsByTable = []
         for table, number in zip(self._tables, numbers, strict=True):
             shards = len(table._connection.links)
             result.append([])
@@ -62,10 +71,12 @@ class Ranks:
                 counts, fences, integers = np.split(integers, [shards, 2 * shards])
                 ids, integers = np.split(integers, [counts.sum()])
                 values, floats = np.split(floats, [len(ids) * table.spec._width])
-                result[-1].append(Share(ids, values.reshape(-1, *table.value_shape), counts, fences))
+                result[-1].append(Term(ids, values.reshape(-1, *table.value_shape), counts, fences))
         return result
 
-    def _exchange(self, packed: Sequence[tuple[NDArray[np.int64], NDArray[np.float32]]]) -> list[Shares]:
+    def _exchange(
+        self, packed: Sequence[tuple[NDArray[np.int64], NDArray[np.float32]]]
+    ) -> list[TermsByTable]:
         """Send rank `i` the `i`th, and return what each rank sent here."""
         origins = [table._origin for table in self._tables]
         fingerprint = xxhash.xxh64_intdigest(repr(origins).encode()) >> 1
@@ -89,11 +100,18 @@ class Ranks:
         return received.numpy(force=True)
 
 
-def _joined(by_rank: Sequence[Shares]) -> Shares:
-    return [[share for shares in of_table for share in shares] for of_table in zip(*by_rank, strict=True)]
+def _joined(by_rank: Sequence[TermsByTable]) -> TermsByTable:
+    return [[term for terms in of_table for term in terms] for of_table in zip(*by_rank, strict=True)]
 
 
-def ranks_of(group: Any, tables: Sequence[Table]) -> Ranks | None:
+def _accelerator_of(group: Any, model_device: torch.device) -> torch.device | None:
+    """Without `set_device`, the current one is the first on every rank."""
+    if bound := getattr(group or dist.group.WORLD, "bound_device_id", None):
+        return bound
+    return torch.accelerator.current_accelerator() if model_device.type == "cpu" else model_device
+
+
+def ranks_of(group: Any, tables: Sequence[Table], model_device: torch.device) -> Ranks | None:
     """None for a process that trains alone."""
     together = dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
-    return Ranks(group, tables) if together else None
+    return Ranks(group, tables, model_device) if together else None

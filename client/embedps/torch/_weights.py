@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedps._checks import whole_number
-from embedps._errors import InvalidArgument
-from embedps._rows import Rows
-from embedps._table import Table
+from embedps._api.table import Table
+from embedps._core.checks import whole_number
+from embedps._core.errors import InvalidArgument
+from embedps._export.rows import Rows
+from embedps._transport import late_pushes
 
 _PIECE_BYTES = 16 << 20
 
@@ -36,6 +37,7 @@ def read_weight(table: Table, num_embeddings: int | None = None) -> Tensor:
     if count is None:
         raise InvalidArgument(f"{what}: it has no index_num, so give num_embeddings, or use table.export()")
     weight = np.empty((whole_number(count, f"{what}: num_embeddings", 0), *table.value_shape), np.float32)
+    late_pushes.confirm(table._connection.cluster)
     step = _PIECE_BYTES // (8 + 4 * table.spec._width)
     for start in range(0, count, step):
         weight[start : start + step] = table.get(np.arange(start, min(start + step, count)), insert=False)
