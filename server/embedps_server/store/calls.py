@@ -1,41 +1,51 @@
 """The calls that a shard serves."""
 
-from typing import Any
-
 import numpy as np
 
-from embedps._checks import INT64_MAX, real_number
-from embedps._errors import CapacityExceeded, InvalidArgument
-from embedps._jit import Ints
-from embedps._wire.layout import split
-from embedps._wire.precision import ROW_DTYPES, narrow
+from embedps._core.checks import INT64_MAX, real_number
+from embedps._core.errors import CapacityExceeded, InvalidArgument
+from embedps._core.jit import Ints, Mask
+from embedps._wire.layout import Columns, split
+from embedps._wire.precision import ROW_DTYPES, check_fits, narrow
 from embedps.v1 import shard_pb2
 from embedps_server.store import export
+from embedps_server.store.gradients import Term
 from embedps_server.store.id_checks import check_ids
-from embedps_server.store.row_call import Afford, Allocate, RowCall
+from embedps_server.store.row_call import Allocate, ClaimRoom, RowCall
 from embedps_server.store.sessions import Outcome
-from embedps_server.store.table import NO_IDS, Found, Gradients, Table
+from embedps_server.store.state import ShardState
+from embedps_server.store.table import NO_IDS, Found, Table
 
 
-def _find_and_make_room(tables: list[Table], lists: list[Ints], afford: Afford) -> list[Found]:
+def _find_and_make_room(tables: list[Table], lists: list[Ints], claim_room: ClaimRoom) -> list[Found]:
     found = list(map(Table.find, tables, lists))
-    afford(sum([table.growth(each.absent) for table, each in zip(tables, found, strict=True) if each.absent]))
+    claim_room(
+        sum([table.growth_by(each.absent) for table, each in zip(tables, found, strict=True) if each.absent])
+    )
     for table, each in zip(tables, found, strict=True):
         table.make_room(len(each.ids), each.absent)
     return found
 
 
+def _fences(request: shard_pb2.PushRequest | shard_pb2.IdsRequest, lists: int) -> list[int]:
+    fences = request.fences[: lists + 1] or [0] * lists
+    if len(fences) != lists or max(fences) > INT64_MAX:
+        raise InvalidArgument(f"fences: expected one from a lookup for each list, got {fences[:20]}")
+    return fences
+
+
 class Lookup(RowCall):
     """Its outcome is each table's number of evicted ids, then each table's fence."""
 
-    method, request_type, kind = "Lookup", shard_pb2.LookupRequest, 1
+    method, request_type = "Lookup", shard_pb2.LookupRequest
+    uses_rows = True
 
     def _row_dtype(self) -> str:
         return self.request.row_dtype or "float32"
 
-    def _read(self, *columns: Any) -> None:
-        self.ids = self._lists(columns[0], columns[1], "ids")
-        self._reinit = self._lists(columns[2], columns[3], "reinit") if len(columns[3]) else []
+    def _read(self, columns: Columns) -> None:
+        self.ids = self._lists(columns, "ids")
+        self._reinit = self._lists(columns, "reinit") if len(columns["reinit:values"]) else []
         self._values = self._row_values()
         self.reply_bytes = self._values * ROW_DTYPES[self._row_dtype()].itemsize
         training = self.request.training[: len(self.ids) + 1] or [0] * len(self.ids)
@@ -47,59 +57,85 @@ class Lookup(RowCall):
         ]
         self.changes = bool(self._reinit) or any(map(len, self._training))
         self._found: list[Found] = []
+        self._were_absent: list[Mask] = []
+
+    def earlier_outcome(self) -> Outcome | None:
+        if self.changes or not self.request.call.HasField("ticket"):
+            return super().earlier_outcome()
+        # Its tables may have been frozen since it was applied.
+        outcome = self.state.sessions.kept(self.request.call.ticket)
+        return outcome if outcome is not None and self._could_give(outcome) else None
 
     def _outcome_size(self) -> int:
         return 2 * len(self.tables)
 
-    def prepare(self, afford: Afford) -> None:
-        self._found = _find_and_make_room(self.tables, self._training, afford)
+    def prepare(self, claim_room: ClaimRoom) -> None:
+        self._found = _find_and_make_room(self.tables, self._training, claim_room)
+        if self.request.report_absent:
+            self._were_absent = [found.slots < 0 for found in self._found]
 
-    def apply(self) -> Outcome:
+    def _apply(self) -> Outcome:
         for table, ids in zip(self.tables, self._reinit, strict=False):
             if len(ids) and table.spec.trainable:
                 table.reinitialize(ids)
         evicted = list(map(Table.train, self.tables, self._found))
         for table, found in zip(self.tables, self._found, strict=True):
-            table.remember(found)
+            table.recent.remember(found.ids, table.clock, found.slots, len(self.state.sessions.active))
         fences = [table.clock for table in self.tables]
-        return Outcome(self.kind, [*map(len, evicted), *fences], np.concatenate(evicted))
+        return Outcome(self.method, [*map(len, evicted), *fences], np.concatenate(evicted))
 
     def reply(self, outcome: Outcome | None, message: shard_pb2.Reply, allocate: Allocate) -> None:
         count = len(self.tables)
         if outcome is None:
-            outcome = Outcome(self.kind, [0] * count + [table.clock for table in self.tables], NO_IDS)
-        sent, lengths, evicted = allocate(self.layouts.reply, (self._values, count, len(outcome.evicted)))
-        lengths[:], evicted[:] = outcome.numbers[:count], outcome.evicted
+            outcome = Outcome(self.method, [0] * count + [table.clock for table in self.tables], NO_IDS)
+        sizes = {"embeddings": self._values, "evicted:lengths": count, "evicted:values": len(outcome.evicted)}
+        columns = allocate(self.layouts.reply, sizes)
+        columns["evicted:lengths"][:], columns["evicted:values"][:] = outcome.numbers[:count], outcome.evicted
         message.fences.extend(outcome.numbers[count:])
+        sent = columns["embeddings"]
+        absent: list[Mask] = []
         exact = sent if sent.dtype == np.float32 else np.empty(len(sent), np.float32)
         for i, (table, ids, rows) in enumerate(zip(self.tables, self.ids, self._rows(exact), strict=True)):
-            known = self._found and len(self._found[i].ids) == len(ids)
-            table.read(self._found[i].slots if known else table.find(ids).slots, rows)
+            trained = len(self._training[i])
+            if self._found and trained == len(ids):
+                table.read(self._found[i].slots, rows)
+                absent += self._were_absent[i : i + 1]
+                continue
+            slots = table.find(ids).slots
+            table.read(slots, rows)
+            absent.append(slots < 0)
+            if self._were_absent:
+                absent[-1][:trained] = self._were_absent[i]
+            table.read_counters.read_misses += (misses := int(np.count_nonzero(absent[-1][trained:])))
+            table.read_counters.read_hits += len(ids) - trained - misses
+        if self.request.report_absent:
+            message.absent = np.packbits(np.concatenate(absent)).tobytes()
         if exact is not sent:
             narrow(exact, sent)
 
 
 class Push(RowCall):
-    method, request_type, kind = "Push", shard_pb2.PushRequest, 2
+    method, request_type = "Push", shard_pb2.PushRequest
     repeats_tables = True
+    counts = ("applied", "stale")
 
     def _row_dtype(self) -> str:
-        columns = self.request.call.columns
-        return columns[-1].dtype if columns and columns[-1].dtype in ROW_DTYPES else "float32"
+        for column in self.request.call.columns[:]:
+            if column.name == "gradients" and column.dtype in ROW_DTYPES:
+                return column.dtype
+        return "float32"
 
-    def _read(self, *columns: Any) -> None:
-        self.ids = split(columns[1], columns[0].tolist())
-        fences = self.request.fences[: len(self.ids) + 1] or [0] * len(self.ids)
-        if len(fences) != len(self.ids) or max(fences) > INT64_MAX:
-            raise InvalidArgument(f"fences: expected one from a lookup for each list, got {fences[:20]}")
-        self._parts: dict[Table, list[Gradients]] = {}
-        gradients = self._checked_rows(columns[2], "gradients")
+    def _read(self, columns: Columns) -> None:
+        self.ids = split(columns["ids:values"], columns["ids:lengths"].tolist())
+        fences = _fences(self.request, len(self.ids))
+        self._terms: dict[Table, list[Term]] = {}
+        gradients = self._checked_rows(columns["gradients"], "gradients")
         for table, ids, rows, fence in zip(self.tables, self.ids, gradients, fences, strict=True):
             # Ids that a lookup brought have been checked and found already.
-            slots = table.recall(ids, fence)
+            slots = table.recent.recall(ids, fence)
             if slots is None:
                 check_ids(table, ids, "ids")
-            self._parts.setdefault(table, []).append(Gradients(ids, rows, fence, slots))
+            self._terms.setdefault(table, []).append(Term(ids, rows, fence, slots))
         self._rates = {key: real_number(lr, "lr", 0) for key, lr in self.request.learning_rates.items()}
         if self._rates.keys() - self.request.call.tables:
             raise InvalidArgument("learning_rates: expected only tables of this call")
@@ -107,34 +143,39 @@ class Push(RowCall):
     def _outcome_size(self) -> int:
         return 2
 
-    def prepare(self, afford: Afford) -> None:
-        for table in self._parts:
-            if not table.spec.trainable:
+    def prepare(self, claim_room: ClaimRoom) -> None:
+        for table in self._terms:
+            if not (table.spec.trainable or self.request.begun):
                 raise InvalidArgument(f"table {table.spec.name!r} is not trainable")
+        claim_room(0)
 
-    def apply(self) -> Outcome:
-        self._updates = {table: table.accept(parts) for table, parts in self._parts.items()}
+    def _apply(self) -> Outcome:
+        self._updates = {table: table.accept(terms) for table, terms in self._terms.items()}
         updates = self._updates.values()
         counts = [sum([each.applied for each in updates]), sum([each.stale for each in updates])]
-        return Outcome(self.kind, counts, NO_IDS)
+        return Outcome(self.method, counts, NO_IDS)
 
     def finish(self) -> None:
         for table, update in self._updates.items():
-            table.step(update, self._rates.get(table.info.incarnation, table.spec.optimizer.lr))
+            lr = self._rates.get(table.info.incarnation, table.spec.optimizer.lr)
+            table.step(update, lr, self.state.keeps_rows_finite)
 
 
 class Put(RowCall):
-    method, request_type, kind = "Put", shard_pb2.PutRequest, 3
+    method, request_type = "Put", shard_pb2.PutRequest
+    uses_rows = True
 
-    def _read(self, *columns: Any) -> None:
-        self.ids = self._lists(columns[0], columns[1], "ids")
-        self._values = self._checked_rows(columns[2], "values")
+    def _read(self, columns: Columns) -> None:
+        self.ids = self._lists(columns, "ids")
+        self._values = self._checked_rows(columns["values"], "values")
+        for table, ids, rows in zip(self.tables, self.ids, self._values, strict=True):
+            check_fits(ids, rows, table.spec, f"table {table.spec.name!r}")
 
     def _outcome_size(self) -> int:
         return len(self.tables)
 
-    def prepare(self, afford: Afford) -> None:
-        self._found = _find_and_make_room(self.tables, self.ids, afford)
+    def prepare(self, claim_room: ClaimRoom) -> None:
+        self._found = _find_and_make_room(self.tables, self.ids, claim_room)
         for table, found in zip(self.tables, self._found, strict=True):
             if self.request.never_evict and len(table) + found.absent > table.capacity:
                 raise CapacityExceeded(
@@ -142,64 +183,82 @@ class Put(RowCall):
                     f"{len(table):,}; the shard holds {table.capacity:,}"
                 )
 
-    def apply(self) -> Outcome:
+    def _apply(self) -> Outcome:
         evicted = list(map(Table.put, self.tables, self._found, self._values))
-        return Outcome(self.kind, list(map(len, evicted)), np.concatenate(evicted))
+        return Outcome(self.method, list(map(len, evicted)), np.concatenate(evicted))
 
     def reply(self, outcome: Outcome, message: shard_pb2.Reply, allocate: Allocate) -> None:
-        lengths, evicted = allocate(self.layouts.reply, (len(self.tables), len(outcome.evicted)))
-        lengths[:], evicted[:] = outcome.numbers, outcome.evicted
+        sizes = {"evicted:lengths": len(self.tables), "evicted:values": len(outcome.evicted)}
+        columns = allocate(self.layouts.reply, sizes)
+        columns["evicted:lengths"][:], columns["evicted:values"][:] = outcome.numbers, outcome.evicted
 
 
 class Erase(RowCall):
-    method, request_type, kind = "Erase", shard_pb2.IdsRequest, 4
+    method, request_type = "Erase", shard_pb2.IdsRequest
+    counts = ("erased",)
 
-    def apply(self) -> Outcome:
-        return Outcome(self.kind, [sum(map(Table.erase, self.tables, self.ids))], NO_IDS)
+    def _apply(self) -> Outcome:
+        return Outcome(self.method, [sum(map(Table.erase, self.tables, self.ids))], NO_IDS)
 
 
 class Clear(RowCall):
-    method, request_type, kind = "Clear", shard_pb2.IdsRequest, 5
+    method, request_type = "Clear", shard_pb2.IdsRequest
+    counts = ("erased",)
 
-    def _read(self, *columns: Any) -> None:
+    def _read(self, columns: Columns) -> None:
         pass
 
-    def prepare(self, afford: Afford) -> None:
+    def prepare(self, claim_room: ClaimRoom) -> None:
         self._cleared = {table.info.incarnation: table.cleared() for table in self.tables}
 
-    def apply(self) -> Outcome:
+    def _apply(self) -> Outcome:
         self.state.tables = self.state.tables | self._cleared
-        return Outcome(self.kind, [sum(map(len, self.tables))], NO_IDS)
+        return Outcome(self.method, [sum(map(len, self.tables))], NO_IDS)
 
 
 class Contains(RowCall):
     method, request_type = "Contains", shard_pb2.IdsRequest
+    repeats_tables = True
+    changes = False
 
     def reply(self, outcome: None, message: shard_pb2.Reply, allocate: Allocate) -> None:
-        slots = np.concatenate([found.slots for found in map(Table.find, self.tables, self.ids)])
-        allocate(self.layouts.reply, [len(slots)])[0][:] = slots >= 0
+        fences = _fences(self.request, len(self.ids))
+        present = np.concatenate(list(map(Table.holds, self.tables, self.ids, fences)))
+        allocate(self.layouts.reply, {"present": len(present)})["present"][:] = present
 
 
 class Export(RowCall):
     method, request_type = "Export", shard_pb2.ExportRequest
+    changes = False
 
-    def _read(self, *columns: Any) -> None:
+    def _read(self, columns: Columns) -> None:
         if len(self.tables) != 1:
             raise InvalidArgument(f"expected one table, got {len(self.tables)}")
-        self._since = columns[0][:3].tolist()
+        self._since = columns["since"][:3].tolist()
 
     def reply(self, outcome: None, message: shard_pb2.Reply, allocate: Allocate) -> None:
         table, scan, ids_only = self.tables[0], message.scan, self.request.ids_only
         going_on = self.request.HasField("scan")
         scan.CopyFrom(self.request.scan if going_on else export.begin(table, self._since, self.state.process))
-        if scan.process != self.state.process:
-            scan.stage = scan.INTERRUPTED
-        slots, gone = export.next_page(table, self._since, scan, ids_only)
-        sizes = (len(slots), 0 if ids_only else len(slots) * table.width, len(gone))
-        ids, values, erased = allocate(self.layouts.reply, sizes)
-        ids[:], erased[:] = table.directory.entries["id"][slots], gone
+        slots, gone = export.next_page(table, self._since, self.state.process, scan, ids_only)
+        sizes = {
+            "ids": len(slots),
+            "values": 0 if ids_only else len(slots) * table.width,
+            "erased": len(gone),
+        }
+        columns = allocate(self.layouts.reply, sizes)
+        columns["ids"][:], columns["erased"][:] = table.directory.entries["id"][slots], gone
         if not ids_only:
-            table.read(slots, values.reshape(-1, table.width))
+            table.read(slots, columns["values"].reshape(-1, table.width))
 
 
-CALLS: tuple[type[RowCall], ...] = (Lookup, Push, Put, Erase, Clear, Contains, Export)
+def expire(state: ShardState, record: shard_pb2.Call) -> None:
+    """A shard's own call, which no client makes."""
+    table = state.table(record.tables[0])
+    table.age_by(record.elapsed[0])
+    table.expire()
+
+
+CALLS: dict[str, type[RowCall]] = {
+    call.method: call for call in (Lookup, Push, Put, Erase, Clear, Contains, Export)
+}

@@ -1,20 +1,19 @@
 """A call for rows, as a step of the state machine. Serving and recovery both run it.
 
 Constructing a call checks its form. `prepare` checks it against the rows and reserves memory. Neither
-changes anything; `apply` then cannot fail. `reply` answers from the outcome, for a repeat too.
+changes the logical state; `apply` then cannot fail. `reply` answers from the outcome, for a repeat too.
 `finish` is the part of applying that the reply need not wait for; it must precede the state's next use.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
 from numpy.typing import NDArray
 
-from embedps._errors import InvalidArgument
-from embedps._jit import Bytes, Ints
-from embedps._limits import MAX_LISTS_PER_CALL
-from embedps._wire.layout import Arrays, Layout, split
+from embedps._core.errors import InvalidArgument
+from embedps._core.jit import Bytes, Ints
+from embedps._core.limits import MAX_LISTS_PER_CALL
+from embedps._wire.layout import Columns, Layout, Sizes, split
 from embedps._wire.precision import ROW_DTYPES, all_finite, widen
 from embedps._wire.records import CallLayouts, layouts_for
 from embedps.v1 import shard_pb2
@@ -23,17 +22,21 @@ from embedps_server.store.sessions import Outcome
 from embedps_server.store.state import ShardState
 
 # Gives the reply's arrays for a layout and the number of values in each column.
-Allocate = Callable[[Layout, Sequence[int]], Arrays]
-# Raises unless this many more bytes fit the shard's memory budget.
-Afford = Callable[[int], None]
+Allocate = Callable[[Layout, Sizes], Columns]
+# Told how many more bytes of memory a call will take. It raises if there is no room for them.
+ClaimRoom = Callable[[int], None]
 
 
 class RowCall:
     method: ClassVar[str]
     request_type: ClassVar[Any]
-    # Its number in the journal.
-    kind: ClassVar[int] = 0
+    # Whether it is applied and journalled, or only read.
+    changes = True
     repeats_tables: ClassVar[bool] = False
+    # Whether it resets rows' ages, and so must know the time.
+    uses_rows: ClassVar[bool] = False
+    # The reply's columns that hold the outcome's numbers, one each.
+    counts: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, state: ShardState, request: Any, data: Bytes) -> None:
         self.state, self.request = state, request
@@ -49,19 +52,18 @@ class RowCall:
         shapes = [table.spec.value_shape for table in self.tables]
         self.layouts: CallLayouts = getattr(layouts_for(shapes, row_dtype), self.method.lower())
         self.ids: list[Ints] = []
-        self.changes = bool(self.kind)
         # Of rows in the reply: all else in it is no larger than the request.
         self.reply_bytes = 0
-        self._read(*self.layouts.request.read(call.columns, data, len(self.tables)))
+        self._read(self.layouts.request.read(call.columns, data, len(self.tables)))
 
     def _row_dtype(self) -> str:
         return "float32"
 
-    def _read(self, *columns: Any) -> None:
-        self.ids = self._lists(columns[0], columns[1], "ids")
+    def _read(self, columns: Columns) -> None:
+        self.ids = self._lists(columns, "ids")
 
-    def _lists(self, lengths: NDArray[np.int32], values: Ints, path: str) -> list[Ints]:
-        lists = split(values, lengths.tolist())
+    def _lists(self, columns: Columns, path: str) -> list[Ints]:
+        lists = split(columns[f"{path}:values"], columns[f"{path}:lengths"].tolist())
         for table, ids in zip(self.tables, lists, strict=True):
             check_ids(table, ids, path)
         return lists
@@ -87,24 +89,37 @@ class RowCall:
             raise InvalidArgument(f"{path}: expected finite values, got NaN or infinity")
         return self._rows(widen(flat))
 
-    def check_repeat(self, outcome: Outcome) -> None:
-        if outcome.kind != self.kind or len(outcome.numbers) != self._outcome_size():
+    def earlier_outcome(self) -> Outcome | None:
+        """What it came to, if this is a repeat of a call that was applied."""
+        outcome = self.state.sessions.recall(self.request.call.ticket) if self.changes else None
+        if outcome is not None and not self._could_give(outcome):
             raise InvalidArgument("ticket: its sequence number was used for another call")
+        return outcome
+
+    def _could_give(self, outcome: Outcome) -> bool:
+        return outcome.method == self.method and len(outcome.numbers) == self._outcome_size()
 
     def _outcome_size(self) -> int:
         return 1
 
-    def prepare(self, afford: Afford) -> None:
+    def prepare(self, claim_room: ClaimRoom) -> None:
         pass
 
     def apply(self) -> Outcome:
+        for table, ticks in zip(self.tables, self.request.call.elapsed, strict=False):
+            table.age_by(ticks)
+        outcome = self._apply()
+        self.state.sessions.remember(self.request.call.ticket, outcome)
+        return outcome
+
+    def _apply(self) -> Outcome:
         raise NotImplementedError
 
     def finish(self) -> None:
         pass
 
     def reply(self, outcome: Any, message: shard_pb2.Reply, allocate: Allocate) -> None:
-        """By default the outcome's numbers are the reply's columns."""
-        columns = allocate(self.layouts.reply, [1] * len(outcome.numbers))
-        for column, number in zip(columns, outcome.numbers, strict=True):
-            column[0] = number
+        """By default the outcome's numbers are the whole reply."""
+        columns = allocate(self.layouts.reply, dict.fromkeys(self.counts, 1))
+        for name, number in zip(self.counts, outcome.numbers, strict=True):
+            columns[name][0] = number

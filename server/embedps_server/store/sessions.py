@@ -1,18 +1,17 @@
 """What a shard remembers of each client, so that no call is applied twice."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from embedps._errors import InvalidArgument, OutcomeUnknown
-from embedps._jit import Ints
+from embedps._core.errors import InvalidArgument, OutcomeUnknown
+from embedps._core.jit import Ints
 from embedps.v1.shard_pb2 import Ticket
-from embedps.v1.storage_pb2 import StoredOutcome, StoredSession
 
 # Journals are replayed under these bounds: lowering one would change what old ones mean.
 MAX_SESSIONS = 4096
+MAX_RETIRED_SESSIONS = 1 << 17
 MAX_OUTCOMES_PER_SESSION = 4096
 MAX_OUTCOME_BYTES = 64 << 20
 
@@ -20,7 +19,7 @@ MAX_OUTCOME_BYTES = 64 << 20
 class Outcome(NamedTuple):
     """What a repeat of a call is answered from."""
 
-    kind: int
+    method: str
     numbers: list[int]
     evicted: Ints
 
@@ -30,76 +29,86 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class _Session:
+class Session:
     # Calls numbered below this are refused: their outcomes may have been dropped.
     floor: int = 0
+    # By sequence number.
     outcomes: dict[int, Outcome] = field(default_factory=dict)
+    bytes: int = 0
 
 
 class Sessions:
-    def __init__(self, stored: Iterable[StoredSession] = ()) -> None:
-        # Least recently used first.
-        self._sessions: dict[int, _Session] = {}
-        self.bytes = 0
-        for each in stored:
-            session = self._sessions[each.id] = _Session(each.floor)
-            for kept in each.outcomes:
-                outcome = Outcome(kept.kind, list(kept.numbers), np.frombuffer(kept.evicted, np.int64))
-                session.outcomes[kept.sequence] = outcome
-                self.bytes += outcome.bytes
+    """A session that makes way for others is retired: its outcomes go, but its new calls are known as new."""
 
-    def stored(self) -> list[StoredSession]:
-        return [
-            StoredSession(
-                id=id_,
-                floor=session.floor,
-                outcomes=[
-                    StoredOutcome(sequence=sequence, kind=kind, numbers=numbers, evicted=evicted.tobytes())
-                    for sequence, (kind, numbers, evicted) in session.outcomes.items()
-                ],
-            )
-            for id_, session in self._sessions.items()
+    def __init__(
+        self, active: Iterable[tuple[int, Session]] = (), retired: Iterable[tuple[int, int]] = ()
+    ) -> None:
+        # Both least recently used first. Of a retired session only a floor is left.
+        self.active, self.retired = OrderedDict(active), OrderedDict(retired)
+        self.bytes = sum(session.bytes for session in self.active.values())
+
+    def copy(self) -> "Sessions":
+        active = [
+            (id_, Session(each.floor, dict(each.outcomes), each.bytes)) for id_, each in self.active.items()
         ]
+        return Sessions(active, self.retired.items())
 
-    def register(self, id_: int) -> None:
-        self._sessions[id_] = _Session()
-        if len(self._sessions) > MAX_SESSIONS:
-            self._forget_oldest()
+    def register(self, id_: int, floor: int = 0) -> Session:
+        session = self.active[id_] = Session(floor)
+        if len(self.active) > MAX_SESSIONS:
+            oldest_id, oldest = self.active.popitem(last=False)
+            self._drop_below(oldest, max(oldest.outcomes, default=0) + 1)
+            self.retired[oldest_id] = oldest.floor
+            if len(self.retired) > MAX_RETIRED_SESSIONS:
+                self.retired.popitem(last=False)
+        return session
+
+    def kept(self, ticket: Ticket) -> Outcome | None:
+        """The outcome of this call, if there is one. Unlike `recall` it vouches for nothing else."""
+        session = self.active.get(ticket.session)
+        return None if session is None else session.outcomes.get(ticket.sequence)
 
     def recall(self, ticket: Ticket) -> Outcome | None:
         """The outcome of this call if it was applied; None if it is new."""
         sequence = ticket.sequence
-        if not sequence or ticket.lowest_pending > sequence:
+        if not 0 < sequence < 2**64 - 1 or ticket.lowest_pending > sequence:
             raise InvalidArgument(
                 "ticket: expected a session from Register and a sequence number from 1, not below "
                 f"lowest_pending, got {sequence} and {ticket.lowest_pending}"
             )
-        session = self._sessions.get(ticket.session)
+        session = self.active.get(ticket.session)
         if session is None:
-            raise OutcomeUnknown("the shard no longer knows this client, so it did not apply the call now")
+            if ticket.session not in self.retired:
+                raise OutcomeUnknown(
+                    "the shard no longer knows this client, so it did not apply the call now"
+                )
+            session = Session(self.retired[ticket.session])
         outcome = session.outcomes.get(sequence)
         if outcome is None and sequence < session.floor:
             raise OutcomeUnknown(f"the outcome of call {sequence} is forgotten, so it was not applied now")
         return outcome
 
     def remember(self, ticket: Ticket, outcome: Outcome) -> None:
-        session = self._sessions[ticket.session] = self._sessions.pop(ticket.session)
+        id_ = ticket.session
+        session = self.active.get(id_) or self.register(id_, self.retired.pop(id_))
+        self.active.move_to_end(id_)
         if ticket.lowest_pending > session.floor:
             self._drop_below(session, ticket.lowest_pending)
-        session.outcomes[ticket.sequence] = outcome
-        self.bytes += outcome.bytes
-        while self.bytes > MAX_OUTCOME_BYTES and len(self._sessions) > 1:
-            self._forget_oldest()
-        while len(session.outcomes) > 1 and (
-            self.bytes > MAX_OUTCOME_BYTES or len(session.outcomes) > MAX_OUTCOMES_PER_SESSION
-        ):
+        if len(session.outcomes) >= MAX_OUTCOMES_PER_SESSION:
             self._drop_below(session, min(session.outcomes) + 1)
+        # Whoever holds the most pays. One huge outcome goes beyond the bound, and pushes nobody out.
+        size = outcome.bytes
+        room = MAX_OUTCOME_BYTES - (size if size <= MAX_OUTCOME_BYTES // 2 else 0)
+        while self.bytes > room:
+            largest = max(self.active.values(), key=lambda each: each.bytes)
+            self._drop_below(largest, min(largest.outcomes) + 1)
+        session.outcomes[ticket.sequence] = outcome
+        session.bytes += size
+        self.bytes += size
 
-    def _drop_below(self, session: _Session, floor: int) -> None:
+    def _drop_below(self, session: Session, floor: int) -> None:
         session.floor = max(session.floor, floor)
         for sequence in [each for each in session.outcomes if each < floor]:
-            self.bytes -= session.outcomes.pop(sequence).bytes
-
-    def _forget_oldest(self) -> None:
-        session = self._sessions.pop(next(iter(self._sessions)))
-        self.bytes -= sum(outcome.bytes for outcome in session.outcomes.values())
+            size = session.outcomes.pop(sequence).bytes
+            session.bytes -= size
+            self.bytes -= size

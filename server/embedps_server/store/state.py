@@ -1,42 +1,59 @@
 """Everything that a shard holds."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from random import Random
 
-from embedps._errors import DataLoss, InvalidArgument, NotFound, SpecChanged, Unavailable
-from embedps.v1.control_pb2 import Change
+from embedps._core.errors import DataLoss, InvalidArgument, NotFound, SpecChanged, Unavailable
 from embedps.v1.shard_pb2 import Call, TableStatus
-from embedps_server.store.image import LiveImage, load_rows
+from embedps_server.config import EPOCH
 from embedps_server.store.sessions import Sessions
 from embedps_server.store.table import Table
+from embedps_server.store.table_share import Home
 
-# The version of the placement. There is only one until shards can be added to a running cluster.
-EPOCH = 1
+
+def check_same_cluster(ours: int, given: int) -> None:
+    if given != ours:
+        raise NotFound(
+            f"this is another cluster: {ours:016x}, and the call is for {given:016x}; connect again"
+        )
 
 
 @dataclass
 class ShardState:
     cluster: int
-    index: int
-    shards: int
-    # The last catalog change applied.
+    home: Home
+    # Differs from one process to the next, and is not stored: an export cannot outlive its slots.
+    process: int
+    # The last catalog change applied, and its id, or 0 if that is not known.
     revision: int
+    change: int = 0
     # Both by incarnation. They are replaced, never edited, so a status can read them without the lock.
     tables: dict[int, Table] = field(default_factory=dict)
     lost: dict[int, TableStatus] = field(default_factory=dict)
     sessions: Sessions = field(default_factory=Sessions)
-    # Differs from one process to the next, and is not stored: an export cannot outlive its slots.
-    process: int = 0
+    # False only while a journal of format version 1 is replayed, under which a push could overflow a row.
+    keeps_rows_finite: bool = True
+
+    @classmethod
+    def empty(cls, cluster: int, index: int, shards: int, revision: int, random: Random) -> "ShardState":
+        return cls(cluster, Home(index, shards, random.getrandbits(63)), random.getrandbits(64), revision)
+
+    def copy(self) -> "ShardState":
+        """As it is now, but for what is inside its tables."""
+        return replace(self, sessions=self.sessions.copy())
 
     @property
     def bytes(self) -> int:
         return sum(table.bytes for table in self.tables.values())
 
+    @property
+    def stored_bytes(self) -> int:
+        """No less than a snapshot takes, but for its headers."""
+        sessions = self.sessions
+        return self.bytes + sessions.bytes + 32 * len(sessions.active) + 16 * len(sessions.retired)
+
     def check_cluster(self, cluster: int) -> None:
-        if cluster != self.cluster:
-            raise NotFound(
-                f"expected cluster {self.cluster:016x}, got a call for {cluster:016x}; connect again"
-            )
+        check_same_cluster(self.cluster, cluster)
 
     def table(self, incarnation: int, revision: int | None = None) -> Table:
         table = self.tables.get(incarnation)
@@ -54,35 +71,11 @@ class ShardState:
 
     def tables_of(self, call: Call) -> list[Table]:
         self.check_cluster(call.cluster)
-        if call.epoch != EPOCH or call.shard != self.index:
+        index = self.home.index
+        if call.epoch != EPOCH or call.shard != index:
             raise InvalidArgument(
-                f"expected shard {self.index} in epoch {EPOCH}, got shard {call.shard} in epoch {call.epoch}"
+                f"expected shard {index} in epoch {EPOCH}, got shard {call.shard} in epoch {call.epoch}"
             )
         if len(call.tables) != len(call.revisions):
             raise InvalidArgument(f"expected {len(call.tables)} revisions, got {len(call.revisions)}")
         return list(map(self.table, call.tables, call.revisions))
-
-    def prepare(self, change: Change, restored: Mapping[int, Table]) -> Callable[[], None]:
-        """Build the tables that `change` brings. The function returned installs them and cannot fail."""
-        tables, lost = {}, {}
-        for info in change.tables:
-            key = info.incarnation
-            source = change.copies.get(key, key)
-            if key in restored:
-                tables[key] = restored[key]
-            elif source in self.lost:
-                lost[key] = TableStatus(info=info, lost=self.lost[source].lost)
-            elif info.revision != change.revision:
-                tables[key] = self.tables[key]
-            elif key in self.tables:
-                tables[key] = self.tables[key].altered(info)
-            else:
-                images = [LiveImage(self.tables[source])] if source != key else []
-                tables[key], _ = load_rows(info, self.index, self.shards, images)
-
-        def install() -> None:
-            for table in tables.values():
-                table.settle()
-            self.tables, self.lost, self.revision = tables, lost, change.revision
-
-        return install

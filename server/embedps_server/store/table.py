@@ -1,32 +1,32 @@
-"""One shard's part of one table."""
+"""One shard's rows of one table."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from embedps._checks import INT64_MAX
-from embedps._errors import CapacityExceeded
-from embedps._jit import Floats, Ints, Slots
-from embedps._placement import Placement
-from embedps._spec import TableSpec, spec_from_message
-from embedps.v1 import table_pb2
-from embedps_server.store import row_kernels
-from embedps_server.store.admission import WAITING_BYTES, WaitingRoom
-from embedps_server.store.arrays import enlarged, reservable, reserve
-from embedps_server.store.directory import MAX_SLOTS, Directory
+from embedps._core.checks import INT64_MAX
+from embedps._core.errors import CapacityExceeded
+from embedps._core.jit import Floats, Ints, Mask, Slots
+from embedps_server.store.admission import WaitingRoom
+from embedps_server.store.arrays import lazy_zeros
+from embedps_server.store.directory import Directory
 from embedps_server.store.erasures import Erasures
-from embedps_server.store.initializers import fill_constant, filler
-from embedps_server.store.optimizers import fresh_state, stepper
+from embedps_server.store.eviction.ages import TICKS_PER_SECOND
+from embedps_server.store.gradients import Term, Update, summed
+from embedps_server.store.recent_lookups import RecentLookups
+from embedps_server.store.rows import row_kernels
+from embedps_server.store.rows.exact import ExactRows
+from embedps_server.store.rows.narrow import NarrowRows
+from embedps_server.store.table_share import TableShare
 
 NO_IDS: Ints = np.empty(0, np.int64)
 # A restore starts the clock beyond any that the table had, even if that is lost.
 _CLOCK_BITS = 44
-# Up to this many erasures, every shard keeps the table's whole history, not just its share.
-_UNSHARED_HISTORY = 1 << 16
-_LOOKUPS_REMEMBERED, _MOST_IDS_REMEMBERED = 4, 1 << 18
 
 
 @dataclass
@@ -35,6 +35,16 @@ class Counters:
     misses: int = 0
     evictions: int = 0
     stale_gradients: int = 0
+    overflows: int = 0
+    expired: int = 0
+
+
+@dataclass
+class ReadCounters:
+    """Reads are in no journal, so these are not part of the state."""
+
+    read_hits: int = 0
+    read_misses: int = 0
 
 
 class Found(NamedTuple):
@@ -45,24 +55,6 @@ class Found(NamedTuple):
     absent: int
 
 
-class Gradients(NamedTuple):
-    ids: Ints
-    values: Floats
-    # Rows born after this clock are skipped; 0 skips none.
-    fence: int
-    # From `Table.recall`, if it knew them.
-    slots: Slots | None = None
-
-
-class Update(NamedTuple):
-    """One gradient per slot, and how many distinct ids they reach and miss."""
-
-    slots: Slots
-    gradients: Floats
-    applied: int
-    stale: int
-
-
 class Table:
     """Ids that come in are distinct, and rows are (ids, width) float32: callers have checked.
 
@@ -70,106 +62,109 @@ class Table:
     what follows them cannot fail.
     """
 
-    def __init__(self, info: table_pb2.TableInfo, index: int, shards: int) -> None:
-        self.index, self.shards = index, shards
-        self._describe(info)
-        self.counters = Counters()
-        # Advances with every change. Fences and export cursors are readings of it.
-        self.clock = self.oldest_cursor = (info.restores << _CLOCK_BITS) + 1
-        # Exports begun in this process.
-        self.scans = 0
-        self.erasures = Erasures(self.history)
+    # For one record, which holds the shard for a few milliseconds. It is part of the stored format.
+    rows_per_expiry = 1 << 14
+
+    def __init__(self, share: TableShare) -> None:
+        self.describe(share)
+        self.counters, self.read_counters = Counters(), ReadCounters()
+        # Advances whenever rows are created or written. Fences and export cursors are readings of it.
+        self.clock = self.oldest_cursor = (share.info.restores << _CLOCK_BITS) + 1
+        # Exports begun in this process, and how often rows have changed their slots in it.
+        self.scans = self.packings = 0
         self._empty()
 
-    def _describe(self, info: table_pb2.TableInfo) -> None:
-        self.info = info
-        self.spec: TableSpec = spec_from_message(info.spec)
-        self.width = self.spec._width
-        self.state_width = self.spec.optimizer._state_width(self.width)
-        self.placement = Placement.of(self.spec.index_num, self.shards)
-        self.capacity = self.spec._shard_capacity(self.index, self.shards)
-        self._slots = reservable(min(self.capacity, MAX_SLOTS), self.spec.row_bytes)
-        self._fill = filler(self.spec.initializer, self.spec.seed)
-        self._step = stepper(self.spec.optimizer)
-        self._fresh_state = fresh_state(self.spec.optimizer)
-        history = self.spec.export_history
-        history = (self.spec.capacity or self.spec.index_num or 0) if history is None else history
-        self.history = min(max(-(-history // self.shards), min(history, _UNSHARED_HISTORY)), MAX_SLOTS)
+    def describe(self, share: TableShare) -> None:
+        """Take this spec. Making the arrays fit it is the caller's work."""
+        self.share, self.info, self.spec = share, share.info, share.spec
+        self.width, self.capacity = share.width, share.capacity
+        self.coding = (ExactRows if self.spec.value_dtype == "float32" else NarrowRows)(self.spec)
+        self.recent = RecentLookups(share.home.hash_seed)
 
     def _empty(self) -> None:
-        self.directory = Directory(self._slots)
-        self.values: Floats = reserve((self._slots, self.width), np.float32)
-        self.state: Floats = reserve((self._slots, self.state_width), np.float32)
-        self.waiting = WaitingRoom(self.capacity)
-        # The latest training lookups, by their fence.
-        self._recent: list[tuple[int, Found]] = []
+        share = self.share
+        self.directory = Directory(share.slots, share.home.hash_seed, share.new_policy(), share.new_ages())
+        # By slot: a row's values, and beside them its optimizer state, so that an update reads one place.
+        self.rows: Floats = lazy_zeros((share.slots, share.words), np.float32)
+        self.waiting = WaitingRoom(share.waiting_room, share.home.hash_seed, share.most_slots)
+        self.erasures = Erasures(share.history)
+        self.recent = RecentLookups(share.home.hash_seed)
+
+    @property
+    def values(self) -> NDArray[Any]:
+        """As they are stored."""
+        return self.coding.stored(self.rows)
+
+    @property
+    def state(self) -> Floats:
+        return self.rows[:, self.share.value_words :]
 
     def __len__(self) -> int:
         return self.directory.size
 
     @property
     def bytes(self) -> int:
-        rows = self.directory.top * 4 * (self.width + self.state_width)
+        rows = self.directory.top * 4 * self.share.words
         return rows + self.directory.bytes + self.waiting.directory.bytes + self.erasures.bytes
 
     def find(self, ids: Ints) -> Found:
         return Found(ids, *self.directory.find(ids))
 
-    def growth(self, arriving: int) -> int:
-        """The most bytes that `arriving` absent ids can add."""
-        rows = max(min(len(self) + arriving, self.capacity) - self.directory.top, 0)
-        waiting = min(arriving, self.waiting.room - self.waiting.directory.size)
-        return rows * self.spec.row_bytes + (waiting * WAITING_BYTES if self.spec.admit_after > 1 else 0)
+    def growth(self, size: int) -> int:
+        """The most bytes that it takes to hold `size` rows, or as many as fit."""
+        return max(min(size, self.capacity) - self.directory.top, 0) * self.spec.row_bytes
+
+    def growth_by(self, absent: int) -> int:
+        """The most bytes that so many ids without a row can add."""
+        return self.growth(len(self) + absent) + self.waiting.growth(absent)
+
+    def check_size(self, size: int) -> None:
+        if size > self.capacity:
+            raise CapacityExceeded(
+                f"table {self.spec.name!r}: the call needs {size:,} rows here, "
+                f"and the shard holds {self.capacity:,}"
+            )
+        if size > len(self.rows):
+            raise CapacityExceeded(
+                f"table {self.spec.name!r}: this shard cannot hold over {len(self.rows):,} rows"
+            )
 
     def make_room(self, uses: int, arriving: int) -> None:
         """Prepare for a call that needs `uses` rows, `arriving` of them new."""
         size = min(len(self) + arriving, self.capacity)
-        if uses > self.capacity:
-            raise CapacityExceeded(
-                f"table {self.spec.name!r}: the call needs {uses:,} rows here, "
-                f"and the shard holds {self.capacity:,}"
-            )
-        if size > self._slots:
-            raise CapacityExceeded(
-                f"table {self.spec.name!r}: this shard cannot hold over {self._slots:,} rows"
-            )
+        self.check_size(max(uses, size))
         self.directory.make_room(size, uses)
         if self.spec.admit_after > 1:
             self.waiting.make_room(arriving)
 
-    def remember(self, found: Found) -> None:
-        """Keep the slots of a training lookup that has just been applied, for the push that follows."""
-        if 0 < len(found.ids) <= _MOST_IDS_REMEMBERED:
-            # A copy, or the ids would keep their whole request alive.
-            kept = Found(found.ids.copy(), found.slots, found.absent)
-            self._recent = [(self.clock, kept), *self._recent[: _LOOKUPS_REMEMBERED - 1]]
-
-    def recall(self, ids: Ints, fence: int) -> Slots | None:
-        """The slots that these very ids had at that fence. One that has changed hands since is fenced."""
-        for position, (clock, found) in enumerate(self._recent):
-            if clock == fence and len(found.ids) == len(ids) and (found.ids == ids).all():
-                del self._recent[position]
-                return found.slots
-        return None
+    def holds(self, ids: Ints, fence: int) -> Mask:
+        """Whether each id has a row that was born no later than `fence`. 0 lets any pass."""
+        slots = self.find(ids).slots
+        present = slots >= 0
+        if fence:
+            present[present] = self.directory.entries["born"][slots[present]] <= fence
+        return present
 
     def read(self, slots: Slots, out: Floats) -> None:
-        row_kernels.gather(self.values, slots, out)
+        self.coding.read(self.rows, slots, out)
 
     def train(self, found: Found) -> Ints:
         """Refresh the resident ids, then admit the others, filling in their slots. Returns the evicted."""
         self.counters.hits += len(found.ids) - found.absent
         self.counters.misses += found.absent
         self.directory.refresh(found.slots)
-        if not found.absent:
-            return NO_IDS
+        evicted = self._admit_absent(found) if found.absent else NO_IDS
+        self.directory.after_call(len(found.ids))
+        return evicted
+
+    def _admit_absent(self, found: Found) -> Ints:
         positions, ids = _absent(found)
         if self.spec.admit_after > 1:
             admitted = self.waiting.count(ids, self.spec.admit_after)
             positions, ids = positions[admitted], ids[admitted]
         evicted, slots = self._admit(ids)
         found.slots[positions] = slots
-        self._fill(self.values, slots, ids)
-        fill_constant(self.state, slots, self._fresh_state)
+        self.coding.initialize(self.rows, slots, ids)
         return evicted
 
     def put(self, found: Found, values: Floats) -> Ints:
@@ -177,28 +172,29 @@ class Table:
         positions, ids = _absent(found)
         self.waiting.forget(ids)
         evicted, found.slots[positions] = self._admit(ids)
-        row_kernels.scatter(self.values, found.slots, values)
+        self.coding.overwrite(self.rows, found.slots, values)
         self._reborn(found.slots)
+        self.directory.after_call(len(found.ids))
         return evicted
 
     def reinitialize(self, ids: Ints) -> None:
         slots, _ = self.directory.find(ids)
+        self.directory.before_change(slots)
         resident = slots >= 0
         self.clock += 1
-        self._fill(self.values, slots[resident], ids[resident])
+        self.coding.initialize(self.rows, slots[resident], ids[resident])
         self._reborn(slots[resident])
 
     def _reborn(self, slots: Slots) -> None:
-        fill_constant(self.state, slots, self._fresh_state)
         self.directory.entries["born"][slots] = self.clock
         self.directory.entries["changed"][slots] = self.clock
 
     def _admit(self, ids: Ints) -> tuple[Ints, Slots]:
         self.clock += 1
-        evicted = self._evict(len(self) + len(ids) - self.capacity)
+        evicted = self.evict(len(self) + len(ids) - self.capacity)
         return evicted, self.directory.insert(ids, self.clock, self.scans)
 
-    def _evict(self, count: int) -> Ints:
+    def evict(self, count: int) -> Ints:
         if count <= 0:
             return NO_IDS
         evicted = self.directory.evict(count)
@@ -206,25 +202,37 @@ class Table:
         self.counters.evictions += count
         return evicted
 
-    def accept(self, parts: Sequence[Gradients]) -> Update:
-        """Fence `parts` and sum them by id. `step` must follow before the table is used again."""
+    def accept(self, terms: Sequence[Term]) -> Update:
+        """Fence `terms` and sum them by id. `step` must follow before the table is used again."""
         self.clock += 1
-        slots = [self.find(part.ids).slots if part.slots is None else part.slots for part in parts]
-        applied = 0
-        for part, part_slots in zip(parts, slots, strict=True):
-            applied = row_kernels.fence(
-                self.directory.entries, part_slots, part.fence or INT64_MAX, self.clock
-            )
-        if len(parts) == 1:
-            targets, gradients, stale = slots[0], parts[0].values, len(slots[0]) - applied
+        directory, live = self.directory, 0
+        slots = [self.find(term.ids).slots if term.slots is None else term.slots for term in terms]
+        for term, its_slots in zip(terms, slots, strict=True):
+            directory.before_change(its_slots)
+            live = row_kernels.fence(directory.entries, its_slots, term.fence or INT64_MAX, self.clock)
+        if len(terms) == 1:
+            update = Update(slots[0], terms[0].values, live, len(slots[0]) - live)
         else:
-            targets, gradients, stale = _sum_parts(parts, slots)
-            applied = len(targets)
-        self.counters.stale_gradients += stale
-        return Update(targets, gradients, applied, stale)
+            update = summed(terms, slots)
+        self.counters.stale_gradients += update.stale
+        return update
 
-    def step(self, update: Update, lr: float) -> None:
-        self._step(lr, self.values, self.state, update.slots, update.gradients)
+    def step(self, update: Update, lr: float, keep_finite: bool = True) -> None:
+        entries = self.directory.entries
+        self.counters.overflows += self.coding.step(self.rows, update, lr, keep_finite, entries, self.clock)
+
+    def age_by(self, ticks: int) -> None:
+        if self.directory.ages:
+            self.directory.ages.now += ticks
+
+    def expiring(self, most: int, ticks: int = 0) -> Slots:
+        """The oldest rows that will have outlived the ttl after so many more ticks."""
+        return self.directory.older_than(math.ceil((self.spec.ttl or 0) * TICKS_PER_SECOND) - ticks, most)
+
+    def expire(self) -> None:
+        expired = self.directory.remove(self.expiring(self.rows_per_expiry))
+        self.erasures.record(expired)
+        self.counters.expired += len(expired)
 
     def erase(self, ids: Ints) -> int:
         slots, _ = self.directory.find(ids)
@@ -237,50 +245,12 @@ class Table:
         """An empty successor, which fences this table's lookups and expires its cursors."""
         other = copy.copy(self)
         other.clock = other.oldest_cursor = self.clock + 1
-        other.erasures = Erasures(self.history, self.erasures.total)
         other._empty()
+        other.erasures.start_at(self.erasures.total)
         return other
-
-    def altered(self, info: table_pb2.TableInfo) -> "Table":
-        """A successor with another spec. It shares this one's rows: call `settle`, then use only it."""
-        other = copy.copy(self)
-        other._describe(info)
-        top = self.directory.top
-        other.directory.allow(other._slots)
-        other.values = enlarged(self.values, top, other._slots)
-        same_kind = type(other.spec.optimizer) is type(self.spec.optimizer)
-        if same_kind and other.state_width == self.state_width:
-            other.state = enlarged(self.state, top, other._slots)
-        else:
-            other.state = reserve((max(other._slots, top), other.state_width), np.float32)
-            other.state[:top] = other._fresh_state
-        other.erasures = self.erasures.resized(other.history)
-        other.waiting = WaitingRoom(other.capacity)
-        if other.spec.admit_after > 1:
-            other.waiting.load(*self.waiting.contents())
-        return other
-
-    def settle(self) -> None:
-        """Evict what no longer fits."""
-        self._evict(len(self) - self.capacity)
 
 
 def _absent(found: Found) -> tuple[Ints, Ints]:
     positions, ids = np.empty(found.absent, np.int64), np.empty(found.absent, np.int64)
     row_kernels.collect_absent(found.ids, found.slots, positions, ids)
     return positions, ids
-
-
-def _sum_parts(parts: Sequence[Gradients], slots: list[Slots]) -> tuple[Slots, Floats, int]:
-    """The distinct live slots, their summed gradients, and the number of ids with a fenced part."""
-    every = np.concatenate(slots)
-    targets, where = np.unique(every, return_inverse=True)
-    sums = np.zeros((len(targets), parts[0].values.shape[1]), np.float32)
-    start = 0
-    for part in parts:
-        row_kernels.accumulate(sums, where[start : start + len(part.ids)], part.values)
-        start += len(part.ids)
-    fenced = np.concatenate([part.ids for part in parts])[every < 0]
-    # Fenced parts were summed under ABSENT, which sorts first.
-    skip = int(len(fenced) > 0)
-    return targets[skip:], sums[skip:], len(np.unique(fenced))

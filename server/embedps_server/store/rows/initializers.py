@@ -11,12 +11,13 @@ from functools import partial
 import numpy as np
 
 from embedps import init
-from embedps._jit import AHEAD, Floats, Ints, Slots, inline, kernel, mix64, prefetch_row, reads, writes
+from embedps._core.jit import AHEAD, Floats, Ints, Slots, inline, kernel, mix64, prefetch_row, reads, writes
+from embedps._core.row_loops import fill_row
 
 Fill = Callable[[Floats, Slots, Ints], None]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_ROWS = (writes(np.float32, 2), reads(np.int32), reads(np.int64))
+_ROWS = (np.int64, np.float32, writes(np.float32, 2), reads(np.int32), reads(np.int64))
 
 
 @inline
@@ -44,21 +45,36 @@ def _log(x: float) -> float:
     return 2.0 * z * (1.0 + square * series) + exponent * 0.6931471805599453
 
 
-@kernel(writes(np.float32, 2), reads(np.int32), np.float32)
-def fill_constant(rows: Floats, slots: Slots, value: float) -> None:
+@inline
+def _begin(width: int, fresh_state: float, rows: Floats, slots: Slots, i: int) -> None:
+    """Start the state in slot `i` afresh, and fetch a later one."""
+    prefetch_row(rows, slots[min(i + AHEAD, len(slots) - 1)])
+    fill_row(fresh_state, rows[slots[i]][width:])
+
+
+@kernel(np.float32, *_ROWS)
+def _fill_constant(
+    value: float, width: int, fresh_state: float, rows: Floats, slots: Slots, _ids: Ints
+) -> None:
     for i in range(len(slots)):
-        prefetch_row(rows, slots[min(i + AHEAD, len(slots) - 1)])
-        row = rows[slots[i]]
-        for j in range(len(row)):
-            row[j] = value
+        _begin(width, fresh_state, rows, slots, i)
+        fill_row(value, rows[slots[i]][:width])
 
 
 @kernel(np.uint64, np.float64, np.float64, *_ROWS)
-def _fill_uniform(seed: np.uint64, low: float, high: float, rows: Floats, slots: Slots, ids: Ints) -> None:
-    width = rows.shape[1]
+def _fill_uniform(
+    seed: np.uint64,
+    low: float,
+    high: float,
+    width: int,
+    fresh_state: float,
+    rows: Floats,
+    slots: Slots,
+    ids: Ints,
+) -> None:
     half = width // 2
     for i in range(len(slots)):
-        prefetch_row(rows, slots[min(i + AHEAD, len(slots) - 1)])
+        _begin(width, fresh_state, rows, slots, i)
         stream, row = _stream(seed, ids[i]), rows[slots[i]]
         for j in range(half):
             first, second = _draw(stream, j)
@@ -70,12 +86,19 @@ def _fill_uniform(seed: np.uint64, low: float, high: float, rows: Floats, slots:
 
 @kernel(np.uint64, np.float64, np.float64, np.float64, *_ROWS)
 def _fill_normal(
-    seed: np.uint64, mean: float, std: float, bound: float, rows: Floats, slots: Slots, ids: Ints
+    seed: np.uint64,
+    mean: float,
+    std: float,
+    bound: float,
+    width: int,
+    fresh_state: float,
+    rows: Floats,
+    slots: Slots,
+    ids: Ints,
 ) -> None:
     """Marsaglia's polar method, skipping values beyond `bound` deviations."""
-    width = rows.shape[1]
     for i in range(len(slots)):
-        prefetch_row(rows, slots[min(i + AHEAD, len(slots) - 1)])
+        _begin(width, fresh_state, rows, slots, i)
         stream, row = _stream(seed, ids[i]), rows[slots[i]]
         filled = number = 0
         while filled < width:
@@ -91,16 +114,16 @@ def _fill_normal(
                         filled += 1
 
 
-def filler(initializer: init.Initializer, seed: int) -> Fill:
-    """A function that fills `rows[slots]` for `ids`."""
+def filler(initializer: init.Initializer, seed: int, width: int, fresh_state: float) -> Fill:
+    """A function that fills `rows[slots]` for `ids`: `width` values, and then `fresh_state` for the rest."""
     key = np.uint64(seed)
     match initializer:
         case init.Uniform(low, high):
-            return partial(_fill_uniform, key, low, high)
+            return partial(_fill_uniform, key, low, high, width, fresh_state)
         case init.Normal(mean, std):
-            return partial(_fill_normal, key, mean, std, math.inf)
+            return partial(_fill_normal, key, mean, std, math.inf, width, fresh_state)
         case init.TruncatedNormal(mean, std):
-            return partial(_fill_normal, key, mean, std, 2.0)
+            return partial(_fill_normal, key, mean, std, 2.0, width, fresh_state)
         case init.Zeros() | init.Ones() | init.Constant():
-            return lambda rows, slots, _ids: fill_constant(rows, slots, initializer.value)
+            return partial(_fill_constant, initializer.value, width, fresh_state)
     raise TypeError(initializer)

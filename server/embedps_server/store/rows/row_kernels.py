@@ -2,33 +2,55 @@
 
 import numpy as np
 
-from embedps._jit import AHEAD, Floats, Ints, Slots, kernel, prefetch_item, prefetch_row, reads, writes
-from embedps_server.store.buckets import ABSENT, Entries
-from embedps_server.store.directory_kernels import ENTRY
+from embedps._core.jit import (
+    AHEAD,
+    Floats,
+    Ints,
+    Slots,
+    address_of,
+    inline_by_width,
+    kernel,
+    prefetch_item,
+    prefetch_row,
+    prefetch_span,
+    reads,
+    writes,
+)
+from embedps._core.lanes import row_at
+from embedps._core.row_loops import add_row, copy_row, fill_row
+from embedps_server.store.index.entries import ABSENT, ENTRY, Entries
 
 
-@kernel(reads(np.float32, 2), reads(np.int32), writes(np.float32, 2))
-def gather(rows: Floats, slots: Slots, out: Floats) -> None:
-    """`out = rows[slots]`, with zeros for negative slots."""
+@inline_by_width
+def _gather_loop(width: int, start: int, stride: int, slots: Slots, out: Floats) -> None:
     for i in range(len(slots)):
-        prefetch_row(rows, slots[min(i + AHEAD, len(slots) - 1)])
-        target = out[i]
+        prefetch_span(start + slots[min(i + AHEAD, len(slots) - 1)] * stride, 4 * width)
+        target = row_at(address_of(out) + 4 * width * i, width)
         if slots[i] < 0:
-            for j in range(len(target)):
-                target[j] = 0
+            fill_row(np.float32(0), target)
         else:
-            source = rows[slots[i]]
-            for j in range(len(target)):
-                target[j] = source[j]
+            copy_row(row_at(start + slots[i] * stride, width), target)
 
 
-@kernel(writes(np.float32, 2), reads(np.int32), reads(np.float32, 2))
-def scatter(rows: Floats, slots: Slots, values: Floats) -> None:
+@kernel(reads(np.float32, 2), np.int64, reads(np.int32), writes(np.float32, 2))
+def gather(rows: Floats, first: int, slots: Slots, out: Floats) -> None:
+    """`out = rows[slots, first:]`, as far as `out` is wide, with zeros for negative slots."""
+    _gather_loop(out.shape[1], address_of(rows) + 4 * first, 4 * rows.shape[1], slots, out)
+
+
+@kernel(writes(np.float32, 2), reads(np.int32), reads(np.float32, 2), np.float32)
+def overwrite(rows: Floats, slots: Slots, values: Floats, fresh_state: float) -> None:
+    width = values.shape[1]
     for i in range(len(slots)):
         prefetch_row(rows, slots[min(i + AHEAD, len(slots) - 1)])
-        target, source = rows[slots[i]], values[i]
-        for j in range(len(target)):
-            target[j] = source[j]
+        copy_row(values[i], rows[slots[i]][:width])
+        fill_row(fresh_state, rows[slots[i]][width:])
+
+
+@kernel(writes(np.float32, 2), reads(np.int32), reads(np.int32))
+def relocate(rows: Floats, sources: Slots, targets: Slots) -> None:
+    for i in range(len(sources)):
+        copy_row(rows[sources[i]], rows[targets[i]])
 
 
 @kernel(writes(ENTRY), writes(np.int32), np.int64, np.int64)
@@ -78,6 +100,4 @@ def collect_absent(ids: Ints, slots: Slots, positions: Ints, absent: Ints) -> No
 def accumulate(sums: Floats, where: Ints, values: Floats) -> None:
     for i in range(len(where)):
         prefetch_row(sums, where[min(i + AHEAD, len(where) - 1)])
-        target, source = sums[where[i]], values[i]
-        for j in range(len(target)):
-            target[j] += source[j]
+        add_row(values[i], sums[where[i]])

@@ -1,0 +1,1 @@
+"""Which row goes when a table is full."""
