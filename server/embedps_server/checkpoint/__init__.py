@@ -1,0 +1,1 @@
+"""Named checkpoints, in a folder or behind a URI."""

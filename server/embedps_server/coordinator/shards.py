@@ -1,0 +1,27 @@
+"""What the coordinator's logic needs of the shards: `GrpcShards` in a server, function calls in a test."""
+
+from typing import Any, Literal, Protocol
+
+from embedps.v1.control_pb2 import Work
+from embedps.v1.coordinator_pb2 import Attempt
+from embedps.v1.shard_pb2 import ShardStatus
+
+Method = Literal["Stage", "Commit", "WriteCheckpoint"]
+
+
+class Shards(Protocol):
+    # Grows whenever a shard is seen to move checkpoint bytes.
+    progress: int
+
+    def statuses(self) -> list[ShardStatus | None]:
+        """None for a shard that does not answer."""
+
+    def call(self, method: Method, request: Any, patience: float) -> Work:
+        """The sum of every shard's answer, or one shard's error. The others may have done the work.
+
+        It raises `Unavailable` once some have not answered, and none has advanced for `patience` seconds.
+        """
+
+
+def patience_of(attempt: Attempt) -> float:
+    return attempt.timeout or 60.0

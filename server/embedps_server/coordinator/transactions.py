@@ -1,0 +1,123 @@
+"""Catalog changes: shards stage, one catalog write decides, shards commit."""
+
+import contextlib
+import copy
+import threading
+
+from embedps._core.errors import DataLoss, Error, NotFound, Unavailable
+from embedps.v1.control_pb2 import Change
+from embedps.v1.coordinator_pb2 import Attempt, Operation
+from embedps.v1.storage_pb2 import Catalog
+from embedps_server.config import CoordinatorConfig
+from embedps_server.coordinator.catalog import CatalogFile
+from embedps_server.coordinator.edit import CatalogEdit
+from embedps_server.coordinator.shards import Shards, patience_of
+from embedps_server.machine.machine import Machine
+from embedps_server.rpc.hosting import unanswered_on_failure
+
+# How many finished changes are remembered, to answer their repeats.
+_REMEMBERED = 256
+# How often a shard may lose a decided change again, before whoever waits for it is told to come back.
+_RESTAGINGS = 3
+# A refusal waits no longer for an idle shard to drop what it staged. A later `Commit` does that too.
+_ABORT_SECONDS = 2.0
+
+
+class Transactions:
+    """Any thread may read `catalog`, which is replaced and never edited. Only one may change it."""
+
+    def __init__(self, config: CoordinatorConfig, shards: Shards, machine: Machine) -> None:
+        self._config, self._shards, self._random = config, shards, machine.random
+        self._file = CatalogFile(config.folder, machine)
+        self._catalog = self._file.recover(len(config.shards), config.durability)
+        self._founding = threading.Lock()
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._catalog or self._found_cluster()
+
+    def _found_cluster(self) -> Catalog:
+        """A new cluster, once it is sure that the shards do not hold an old one."""
+        statuses = self._shards.statuses()
+        with self._founding:
+            if self._catalog is not None:
+                return self._catalog
+            if any(status is not None and status.cluster for status in statuses):
+                raise DataLoss(f"{self._file.path} is missing, but the shards hold tables")
+            if absent := [index for index, status in enumerate(statuses) if status is None]:
+                raise Unavailable(f"the cluster is starting and waits for shards {absent}")
+            first = Change(cluster=self._random.getrandbits(64), shards=len(statuses))
+            self._write(catalog := Catalog(latest=first, durable=self._config.durability != "none"))
+            return catalog
+
+    def _write(self, catalog: Catalog) -> None:
+        self._file.write(catalog)
+        self._catalog = catalog
+
+    def keep_room(self) -> None:
+        """For a folder that had no room for it earlier, or that an older release wrote."""
+        self._file.reserve_if_possible(self.catalog)
+
+    def finished(self, attempt: Attempt) -> Operation | None:
+        """The answer to an attempt that took effect."""
+        return next((each.result for each in self.catalog.finished if each.id == attempt.id), None)
+
+    def commit_on_shards(self, patience: float) -> None:
+        """Have every shard apply the latest change, and drop any that it staged after it.
+
+        Nothing that a shard said earlier spares this call: it may have lost power, and the change, since.
+        """
+        latest = self.catalog.latest
+        for _ in range(1 + _RESTAGINGS):
+            try:
+                self._shards.call("Commit", latest, patience)
+                return
+            except NotFound:
+                decided = copy.deepcopy(latest)
+                decided.decided = True
+                self._shards.call("Stage", decided, patience)
+        raise Unavailable(f"a shard keeps losing revision {latest.revision} of the catalog")
+
+    def edit(self) -> CatalogEdit:
+        return CatalogEdit(self.catalog, self._random.getrandbits(64))
+
+    def commit(self, edit: CatalogEdit, attempt: Attempt, result: Operation) -> Operation:
+        """`Unanswered` means that the change took effect. After any other error, nothing has changed."""
+        patience, before = patience_of(attempt), self.catalog.latest.tables
+        result.tables.extend(edit.changed)
+        catalog = self._with_answer(attempt, result)
+        catalog.last_incarnation = edit.last_incarnation
+        catalog.latest.CopyFrom(edit.change)
+        catalog.latest.tables.extend(edit.tables[name] for name in sorted(edit.tables))
+        # Only what gives a full disk room may use up what is kept for that.
+        if not edit.frees_rows:
+            self._file.reserve(catalog)
+        self.commit_on_shards(patience)
+        staged, answer = copy.deepcopy(catalog.latest), catalog.finished[-1].result
+        staged.before.extend(before)
+        try:
+            work = self._shards.call("Stage", staged, patience)
+            answer.rows, answer.dropped = work.rows, work.dropped
+            self._write(catalog)
+        except Exception as error:
+            # Let the shards drop what they staged before the client hears, unless some have kept it waiting.
+            if not (isinstance(error, Unavailable) and error.shards):
+                with contextlib.suppress(Error, OSError, MemoryError):
+                    self.commit_on_shards(min(patience, _ABORT_SECONDS))
+            raise
+        with unanswered_on_failure("the change is in the catalog, but not yet on every shard"):
+            self.commit_on_shards(patience)
+            return copy.deepcopy(answer)
+
+    def remember(self, attempt: Attempt, result: Operation) -> None:
+        """Keep the answer to what changes no table: in memory, and on the disk if it takes it."""
+        catalog = self._with_answer(attempt, result)
+        with contextlib.suppress(OSError):
+            self._file.write(catalog)
+        self._catalog = catalog
+
+    def _with_answer(self, attempt: Attempt, result: Operation) -> Catalog:
+        catalog = copy.deepcopy(self.catalog)
+        del catalog.finished[: 1 - _REMEMBERED]
+        catalog.finished.add(id=attempt.id, result=result)
+        return catalog

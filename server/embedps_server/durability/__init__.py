@@ -1,1 +1,0 @@
-"""What survives: the journal, snapshots and checkpoints."""

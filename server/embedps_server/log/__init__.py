@@ -1,0 +1,1 @@
+"""What a shard keeps in its folder: frames, the journal and snapshots."""

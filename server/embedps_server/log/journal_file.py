@@ -1,0 +1,132 @@
+"""One journal file, which may be written over an older one. See docs/formats.md.
+
+Its length says nothing, so two things tell its records from what lies behind them. Each frame's seal is
+seeded with the one before. And a mark at the start says how far the records must reach.
+"""
+
+import contextlib
+import struct
+import threading
+from mmap import PAGESIZE
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from embedps._core.errors import DataLoss
+from embedps._core.jit import Bytes
+from embedps_server.log.frames import (
+    HEADER_BYTES,
+    NO_DATA,
+    Frame,
+    FrameReader,
+    FrameWriter,
+    Torn,
+    frame_header,
+    seal_of,
+    sealed,
+)
+from embedps_server.log.kinds import JOURNAL_FILE
+from embedps_server.machine.disk import Disk
+
+_MARK = struct.Struct("<QQQQ")
+# Sealed. It is stored twice, so that a write that is cut short leaves one whole.
+_MARK_BYTES = _MARK.size + 8
+FIRST_RECORD = HEADER_BYTES + 2 * _MARK_BYTES
+_ZEROS = memoryview(bytes(PAGESIZE))
+
+
+class _Mark(NamedTuple):
+    # Records reached this far in the page cache of that boot, and this far on the disk itself.
+    written: int
+    boot: int
+    synced: int
+    first_seed: int
+
+
+class JournalEnd(NamedTuple):
+    """Where a file's records end, and what is needed to go on from there."""
+
+    number: int
+    version: int
+    offset: int = FIRST_RECORD
+    seed: int = 0
+    first_seed: int = 0
+    synced: int = 0
+
+
+class JournalWriter(FrameWriter):
+    """One thread appends, and another may `sync` meanwhile."""
+
+    def __init__(self, disk: Disk, path: Path, fd: int, end: JournalEnd, length: int = 0) -> None:
+        """`length` is that of the older file which is being written over."""
+        super().__init__(disk, path, fd, end.offset)
+        self._end, self._seed, self._synced, self._length = end, end.seed, end.synced, length
+        self._marking = threading.Lock()
+
+    def append(self, kind: int, message: bytes = b"", data: Bytes = NO_DATA) -> None:
+        header = frame_header(kind, message, data, self._seed)
+        pieces: list[Any] = [header, message, data]
+        stop = self.size + HEADER_BYTES + len(message) + len(data)
+        if stop < self._length and (stop - 1) // PAGESIZE > (self.size - 1) // PAGESIZE:
+            # Or the kernel would first read the rest of that page, if it has not kept it.
+            pieces.append(_ZEROS[: -stop % PAGESIZE])
+        seal = seal_of(header)
+        self._disk.write(self.fd, pieces, self.size)
+        self.size, self._seed = stop, seal
+        # Records count beyond the mark too, so one that lags behind loses none.
+        with contextlib.suppress(Exception):
+            self.write_mark()
+
+    def sync(self) -> None:
+        size = self.size
+        super().sync()
+        self._synced = size
+        with contextlib.suppress(Exception):
+            self.write_mark()
+
+    def write_mark(self) -> None:
+        with self._marking:
+            mark = _MARK.pack(self.size, self._disk.boot, self._synced, self._end.first_seed)
+            self._disk.write(self.fd, [2 * sealed(mark, self._end.number)], HEADER_BYTES)
+
+
+class JournalReader(FrameReader):
+    def __init__(self, stream: Any, name: str, number: int, disk: Disk) -> None:
+        super().__init__(stream, name, JOURNAL_FILE, number)
+        self._number = number
+        if self.version == 1:
+            self._mark = _Mark(0, 0, 0, 0)
+        else:
+            self._mark = self._read_mark()
+            self.offset, self.chained_seed = FIRST_RECORD, self._mark.first_seed
+        # Once the machine has restarted, what was never synced may be gone without anything being damaged.
+        self.promised = self._mark.written if self._mark.boot == disk.boot else self._mark.synced
+
+    def _read_mark(self) -> _Mark:
+        for copy in [self._stream.read(_MARK_BYTES) for _ in range(2)]:
+            if len(copy) == _MARK_BYTES and copy == sealed(copy[: _MARK.size], self._number):
+                return _Mark(*_MARK.unpack_from(copy))
+        raise self.damaged("its mark's checksum does not match")
+
+    @property
+    def end(self) -> JournalEnd:
+        """After the last record that was read."""
+        mark, seed = self._mark, self.chained_seed or 0
+        return JournalEnd(self._number, self.version, self.offset, seed, mark.first_seed, mark.synced)
+
+    @property
+    def unsynced_bytes_lost(self) -> int:
+        """At the end, how much a power loss has taken, at least."""
+        return max(self._mark.written - self.offset, 0)
+
+    def next_record(self) -> Frame | None:
+        """None where the records end."""
+        try:
+            frame = self.next()
+        except DataLoss as error:
+            # Version 1 files only grew, so nothing lies behind a record that a crash cut short.
+            if self.offset < self.promised or (self.version == 1 and not isinstance(error, Torn)):
+                raise
+            return None
+        if frame is None and self.offset < self.promised:
+            raise self.torn()
+        return frame

@@ -1,0 +1,121 @@
+"""Rebuilding a shard's state from its folder. It only reads."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+from embedps._core.errors import DataLoss
+from embedps.v1.control_pb2 import Change
+from embedps.v1.shard_pb2 import Call, RegisterReply
+from embedps_server.log.folder import JOURNAL, RESTORE, SNAPSHOT, ShardFolder
+from embedps_server.log.frames import VERSION, Frame, open_stream
+from embedps_server.log.journal import LEAST_RECORD_BYTES
+from embedps_server.log.journal_file import JournalEnd, JournalReader
+from embedps_server.log.kinds import COMMIT, CONTINUED, EXPIRE, METHOD_OF, REGISTER
+from embedps_server.log.restores import read_restored
+from embedps_server.log.snapshot import read_snapshot
+from embedps_server.store.calls import CALLS, expire
+from embedps_server.store.catalog_change import CatalogChange
+from embedps_server.store.state import ShardState
+
+_log = logging.getLogger("embedps")
+
+
+class Recovered(NamedTuple):
+    state: ShardState
+    # The snapshot's number, and the state's revision and size in it.
+    snapshot: int
+    snapshot_revision: int
+    snapshot_bytes: int
+    # What was read beyond the snapshot.
+    backlog: int
+    end: JournalEnd
+    # Whether any of the files has an older format.
+    outdated: bool
+
+
+def recover(folder: ShardFolder, random: Random) -> Recovered:
+    snapshots, journals = folder.numbers(SNAPSHOT), folder.numbers(JOURNAL)
+    if not snapshots:
+        raise DataLoss(
+            f"{folder.file(SNAPSHOT, journals[0]) if journals else folder.path} is missing or empty"
+        )
+    first = number = snapshots[-1]
+    state = read_snapshot(folder.disk, folder.file(SNAPSHOT, first), first, random)
+    revision, size, backlog, outdated, end = state.revision, state.bytes, 0, False, None
+
+    def count(record_bytes: int) -> None:
+        nonlocal backlog
+        backlog += max(record_bytes, LEAST_RECORD_BYTES)
+
+    while end is None:
+        with _open_journal(folder, number) as reader:
+            outdated |= reader.version != VERSION
+            end = _replay_journal(folder, reader, state, count)
+        number += 1
+    state.keeps_rows_finite = True
+    if any(_promises_records(folder, each) for each in journals if each > end.number):
+        raise DataLoss(f"{folder.file(JOURNAL, end.number)} is cut short: later journals go on without it")
+    if end.number < journals[-1] or reader.unsynced_bytes_lost:
+        _log.warning("%s ends early: calls that were not on the disk yet may be lost", reader.name)
+    return Recovered(state, first, revision, size, backlog, end, outdated)
+
+
+@contextmanager
+def _open_journal(folder: ShardFolder, number: int) -> Iterator[JournalReader]:
+    path = folder.file(JOURNAL, number)
+    with open_stream(folder.disk, path) as stream:
+        yield JournalReader(stream, str(path), number, folder.disk)
+
+
+def _opens(folder: ShardFolder, number: int) -> bool:
+    with suppress(DataLoss), _open_journal(folder, number):
+        return True
+    return False
+
+
+def _promises_records(folder: ShardFolder, number: int) -> bool:
+    with suppress(DataLoss), _open_journal(folder, number) as reader:
+        return (
+            folder.disk.size(Path(reader.name)) if reader.version == 1 else reader.promised
+        ) > reader.offset
+    return False
+
+
+def _replay_journal(
+    folder: ShardFolder, reader: JournalReader, state: ShardState, count: Callable[[int], None]
+) -> JournalEnd | None:
+    """None if another journal continues it."""
+    state.keeps_rows_finite = reader.version > 1
+    while True:
+        end, frame = reader.end, reader.next_record()
+        if frame is None:
+            return end
+        if frame.kind == CONTINUED:
+            # A power loss may keep this record, if it was never synced, and not the next file.
+            needed = reader.version == 1 or reader.offset <= reader.promised
+            return None if needed or _opens(folder, end.number + 1) else end
+        count(len(frame.message) + len(frame.data) + _replay(folder, state, frame))
+
+
+def _replay(folder: ShardFolder, state: ShardState, frame: Frame) -> int:
+    """Returns the bytes that it read from other files."""
+    if frame.kind == REGISTER:
+        state.sessions.register(RegisterReply.FromString(frame.message).session)
+    elif frame.kind == EXPIRE:
+        expire(state, Call.FromString(frame.message))
+    elif frame.kind == COMMIT:
+        change = Change.FromString(frame.message)
+        CatalogChange.decided(state, change, read_restored(folder, change, state.home)).apply_at_once()
+        return folder.disk.size(folder.file(RESTORE, change.revision))
+    else:
+        kind = CALLS[METHOD_OF[frame.kind]]
+        call = kind(state, kind.request_type.FromString(frame.message), frame.data)
+        # No budget: what was acknowledged must load.
+        call.prepare(lambda _size: None)
+        call.apply()
+        call.finish()
+    return 0

@@ -1,0 +1,36 @@
+"""The rows that a catalog change restores, kept in the shard's own folder: the checkpoint may go tomorrow."""
+
+from collections.abc import Iterable, Sequence
+
+from embedps.v1.control_pb2 import Change
+from embedps.v1.storage_pb2 import TableHeader
+from embedps_server.log.folder import RESTORE, ShardFolder
+from embedps_server.log.frames import Progress, new_file, open_file
+from embedps_server.log.images import load_exact, write_headers, write_piece
+from embedps_server.log.kinds import RESTORE_FILE
+from embedps_server.store.capture import Piece
+from embedps_server.store.table import Table
+from embedps_server.store.table_share import Home
+
+
+def write_restored(
+    folder: ShardFolder,
+    change: Change,
+    headers: Sequence[TableHeader],
+    pieces: Iterable[Piece],
+    progress: Progress,
+) -> None:
+    with new_file(folder.disk, folder.file(RESTORE, change.revision), RESTORE_FILE, change.id) as writer:
+        write_headers(writer, headers)
+        for piece in pieces:
+            progress(write_piece(writer, piece))
+        folder.disk.sync(writer.fd)
+    folder.disk.sync_path(folder.path)
+
+
+def read_restored(folder: ShardFolder, change: Change, home: Home) -> dict[int, Table]:
+    count = len(change.restore.positions) - len(change.unreadable)
+    if not count:
+        return {}
+    with open_file(folder.disk, folder.file(RESTORE, change.revision), RESTORE_FILE, change.id) as reader:
+        return load_exact(reader, count, home)

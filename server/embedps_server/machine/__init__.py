@@ -1,0 +1,1 @@
+"""What servers get from the machine that they run on."""

@@ -1,0 +1,1 @@
+"""What both servers need to be reached: gRPC hosting, the token, metrics."""

@@ -1,1 +1,0 @@
-"""The gRPC servers. They know nothing of Ray."""
