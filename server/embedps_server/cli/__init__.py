@@ -1,13 +1,17 @@
-"""psctl. Command modules import embedps, NumPy and rich inside their functions, to keep --help quick."""
+"""psctl. Command modules import the client, NumPy and rich inside their functions, to keep --help quick."""
 
 import sys
 from typing import Annotated
 
 import typer
 
-from ..cluster.errors import error_kind
-from . import admin, bench, checkpoints, exit_codes, health, logs, nodes, printer, status, tables, top
-from .demo import demo
+from embedps._core.errors import Error
+from embedps_server.cli import exit_codes
+from embedps_server.cli.commands import admin, bench, checkpoints, health, logs, status, top
+from embedps_server.cli.commands.demo import demo
+from embedps_server.cli.commands.node import start
+from embedps_server.cli.commands.table import manage
+from embedps_server.cli.output import printer
 
 app = typer.Typer(
     name="psctl",
@@ -18,15 +22,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command()(demo)
-app.command()(nodes.up)
-app.command()(nodes.join)
+app.command()(start.up)
+app.command()(start.join)
 app.command()(admin.down)
 app.command()(status.status)
 app.command()(top.top)
 app.command()(bench.bench)
 app.command()(logs.logs)
 app.command()(health.health)
-app.add_typer(tables.app, name="table")
+app.add_typer(manage.app, name="table")
 app.add_typer(checkpoints.app, name="checkpoint")
 app.add_typer(admin.shard_app, name="shard")
 
@@ -54,9 +58,6 @@ def main() -> None:
         app()
     except KeyboardInterrupt:
         sys.exit(exit_codes.INTERRUPTED)
-    except Exception as error:
-        kind = error_kind(error)
-        if kind is None and not isinstance(error, OSError):
-            raise
+    except (Error, OSError) as error:
         printer.note(f"error: {error}")
-        sys.exit(exit_codes.BY_ERROR.get(kind or "", exit_codes.FAILED))
+        sys.exit(exit_codes.BY_ERROR.get(type(error), exit_codes.FAILED))

@@ -3,11 +3,11 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from ..cluster.errors import invalid
+from embedps._core.errors import InvalidArgument
 
 DEFAULT_PORT = 7780
 
@@ -43,7 +43,7 @@ def read_token(token_file: Path | None, variable: str = "EMBEDPS_TOKEN") -> str 
         return os.environ.get(variable) or None
     token = token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
     if not token:
-        raise invalid(f"the token file {token_file} is empty")
+        raise InvalidArgument(f"the token file {token_file} is empty")
     return token
 
 
@@ -55,3 +55,10 @@ def parse_size(text: str) -> int:
         if size := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):
             return size
     raise typer.BadParameter(f"expected a size such as 512MiB or 8GiB, got {text!r}")
+
+
+EVICTION_HELP = "A full shard evicts the least recently used row, or the least often used."
+Eviction = Annotated[Literal["lru", "lfu"], typer.Option(help=EVICTION_HELP)]
+ValueDtype = Annotated[
+    Literal["float32", "bfloat16", "float16"], typer.Option(help="How shards keep values.")
+]

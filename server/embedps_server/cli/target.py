@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..cluster import addresses
-from ..cluster.errors import ClusterError
-from .options import DEFAULT_PORT, Address, CaFile, Timeout, TokenFile, read_token
+from embedps._core.errors import Unavailable
+from embedps_server.cli.options import DEFAULT_PORT, Address, CaFile, Timeout, TokenFile, read_token
+from embedps_server.machine import addresses
 
 if TYPE_CHECKING:
     import embedps
@@ -27,8 +27,7 @@ class Target:
     def connect(self, **options: Any) -> "embedps.Client":
         """A trainer waits for its cluster to come up; an operator is told at once that it is not there."""
         if not addresses.accepts_connections(self.address):
-            raise ClusterError(
-                "Unavailable",
+            raise Unavailable(
                 f"nothing listens at {self.address}; start a cluster with psctl up, "
                 "or name another with --address or EMBEDPS_ADDRESS",
             )
@@ -38,17 +37,17 @@ class Target:
             return embedps.connect(
                 self.address, token=self.token, ca_file=self.ca_file, timeout=self.timeout, **options
             )
-        except embedps.Unavailable as error:
+        except Unavailable as error:
             hint = "" if self.ca_file else ". If the cluster uses TLS, pass --ca-file"
-            raise embedps.Unavailable(f"{error}{hint}") from None
+            raise Unavailable(f"{error}{hint}") from None
 
     @contextlib.contextmanager
     def admin(self) -> Iterator[Callable[..., Any]]:
         """Yields `call(method, request, timeout=)` on the Admin service."""
         import grpc
 
-        from embedps._transport.channel import call_metadata, open_channel
-        from embedps._transport.status import error_from
+        from embedps._wire.channel import call_metadata, open_channel
+        from embedps._wire.grpc_errors import error_from
         from embedps.v1.admin_pb2_grpc import AdminStub
 
         addresses.split_address(self.address)

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 import embedps
 from embedps import init, optim
-
-from .ratings import Ratings
+from embedps_server.readers.ratings import Ratings
 
 FACTORS = 32
 LEARNING_RATE = 0.05
@@ -22,7 +21,9 @@ class MatrixFactorisation:
     A row holds the bias, then the factors. Scores are standardised, so any rating scale trains alike.
     """
 
-    def __init__(self, client: embedps.Client, scores: NDArray[np.float64], capacity: int, seed: int) -> None:
+    def __init__(
+        self, client: embedps.Client, scores: NDArray[np.float64], capacity: int, seed: int, **options: Any
+    ) -> None:
         self.mean = float(scores.mean())
         self._spread = float(scores.std()) or 1.0
         self._range = scores.min(), scores.max()
@@ -34,6 +35,7 @@ class MatrixFactorisation:
                 optimizer=optim.Adagrad(lr=LEARNING_RATE),
                 initializer=init.Normal(0.0, 0.05),
                 seed=2 * seed + position,
+                **options,
             )
             for position, name in enumerate(("users", "items"))
         }
@@ -52,10 +54,10 @@ class MatrixFactorisation:
         """The predicted scores. An id that is unknown or was evicted reads as zeros."""
         scores = np.empty(len(ratings))
         for start in range(0, len(ratings), _PREDICTION_BATCH):
-            part = slice(start, start + _PREDICTION_BATCH)
-            ids = {"users": ratings.users[part], "items": ratings.items[part]}
+            batch = slice(start, start + _PREDICTION_BATCH)
+            ids = {"users": ratings.users[batch], "items": ratings.items[batch]}
             rows = self._features.lookup(ids, train=False).embeddings
-            scores[part] = _score(rows["users"], rows["items"])
+            scores[batch] = _score(rows["users"], rows["items"])
         return np.clip(self.mean + self._spread * scores, *self._range)
 
 

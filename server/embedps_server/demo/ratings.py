@@ -1,29 +1,8 @@
-"""Ratings to train on, and a generator of them."""
-
-from dataclasses import dataclass
+"""Ratings to train on when the user has none."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-
-@dataclass(frozen=True)
-class Ratings:
-    """Three columns of equal length: who rated what, and how highly."""
-
-    users: NDArray[np.int64]
-    items: NDArray[np.int64]
-    scores: NDArray[np.float64]
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def __getitem__(self, chosen: slice | NDArray[np.int64]) -> "Ratings":
-        return Ratings(self.users[chosen], self.items[chosen], self.scores[chosen])
-
-    def split(self, rng: np.random.Generator) -> tuple["Ratings", "Ratings"]:
-        """Nine tenths to train on, and a random tenth held out."""
-        order, held_out = rng.permutation(len(self)), len(self) // 10
-        return self[order[held_out:]], self[order[:held_out]]
+from embedps_server.readers.ratings import Ratings
 
 
 def generate_ratings(

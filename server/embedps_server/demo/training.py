@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import embedps
-
-from .model import MatrixFactorisation
-from .ratings import Ratings
+from embedps_server.demo.model import MatrixFactorisation
+from embedps_server.readers.ratings import Ratings
 
 BATCH_SIZE = 1024
 EPOCHS = 15
@@ -20,7 +19,7 @@ STEP_BUDGET = 3000  # unless epochs are asked for, small batches or a large file
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     train: Ratings
     held_out: Ratings
     capacity: int  # of each table
@@ -49,7 +48,9 @@ class Report:
     train_seconds: float
 
 
-def plan_training(ratings: Ratings, shards: int, capacity: int | None, epochs: int | None, seed: int) -> Plan:
+def plan_training(
+    ratings: Ratings, shards: int, capacity: int | None, epochs: int | None, seed: int
+) -> TrainingPlan:
     """Split the ratings and size the batches. It needs no cluster, so mistakes show before one starts."""
     train, held_out = ratings.split(np.random.default_rng(seed))
     if capacity is None:  # memory is taken only as rows arrive
@@ -62,13 +63,18 @@ def plan_training(ratings: Ratings, shards: int, capacity: int | None, epochs: i
     batch_size = min(BATCH_SIZE, capacity // shards)
     if epochs is None:
         epochs = max(1, min(EPOCHS, STEP_BUDGET * batch_size // len(train)))
-    return Plan(train, held_out, capacity, batch_size, epochs, seed)
+    return TrainingPlan(train, held_out, capacity, batch_size, epochs, seed)
 
 
-def run_training(client: embedps.Client, plan: Plan, on_step: Callable[[], None] = lambda: None) -> Report:
+def run_training(
+    client: embedps.Client,
+    plan: TrainingPlan,
+    on_step: Callable[[], None] = lambda: None,
+    **table_options: Any,
+) -> Report:
     """Create the tables `users` and `items`, train them, and score the held-out ratings."""
     train, held_out = plan.train, plan.held_out
-    model = MatrixFactorisation(client, train.scores, plan.capacity, plan.seed)
+    model = MatrixFactorisation(client, train.scores, plan.capacity, plan.seed, **table_options)
     rng = np.random.default_rng(plan.seed)
     started = time.perf_counter()
     for _ in range(plan.epochs):

@@ -1,0 +1,1 @@
+"""psctl's commands. They gather results, and leave the printing to `output`."""

@@ -1,0 +1,110 @@
+"""psctl down and psctl shard restart."""
+
+import contextlib
+import time
+from typing import Annotated, Any
+
+import typer
+
+from embedps._core.errors import InvalidArgument, Unavailable
+from embedps_server.cli.options import Yes
+from embedps_server.cli.output import printer
+from embedps_server.cli.target import Target, with_target
+from embedps_server.launch import logs as log_files
+from embedps_server.launch.ray_node import keep_ray_quiet
+from embedps_server.machine import addresses
+
+shard_app = typer.Typer(help="Act on one shard.", no_args_is_help=True)
+
+# Stopping and restarting take as long as a snapshot does.
+Wait = Annotated[
+    float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for snapshots and recovery.")
+]
+
+
+def _end_processes(target: Target, method: str, request: Any, wait: float, yes: bool) -> Any:
+    """Make a call that would lose rows if durability is "none", asking first if it is."""
+    from embedps.v1.admin_pb2 import ReadLogsRequest
+
+    with target.admin() as call:
+        # Within --timeout, so that a frozen coordinator does not hold us for all of --wait.
+        call("ReadLogs", ReadLogsRequest(sources=[log_files.NODE]))
+        try:
+            return call(method, request, wait)
+        except InvalidArgument as refusal:
+            printer.confirm(f"{refusal}. Go ahead?", yes)
+        request.discard_rows = True
+        return call(method, request, wait)
+
+
+@with_target
+def down(
+    target: Target,
+    wait: Wait = 600,
+    yes: Yes = False,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Go through this Ray cluster, from one of its nodes: it needs no coordinator.",
+        ),
+    ] = None,
+) -> None:
+    """Stop this cluster, on all its nodes, and keep its data."""
+    if ray_address:
+        _down_through_ray(ray_address, addresses.split_address(target.address)[1], wait, yes)
+    else:
+        _down_through_coordinator(target, wait, yes)
+
+
+def _down_through_ray(ray_address: str, port: int, wait: float, yes: bool) -> None:
+    keep_ray_quiet()
+    from embedps_server.launch import existing_ray
+
+    existing_ray.connect(ray_address, port)
+    for name in existing_ray.stop_cluster(lambda loss: printer.confirm(f"{loss}. Go ahead?", yes), wait):
+        printer.note(f"{name} did not answer, and was removed all the same")
+    printer.result(f"stopped the cluster on port {port} of the Ray cluster at {ray_address}")
+
+
+def _down_through_coordinator(target: Target, wait: float, yes: bool) -> None:
+    import psutil
+
+    from embedps.v1.admin_pb2 import ShutdownRequest
+
+    try:
+        reply = _end_processes(target, "Shutdown", ShutdownRequest(), wait, yes)
+    except Unavailable as error:
+        raise Unavailable(f"{error}. If it was started with --ray-address, give that here too") from None
+    for index in reply.killed:
+        printer.note(f"shard {index} did not answer, and took no snapshot; if its node is up, stop it there")
+
+    def still_there() -> bool:
+        with contextlib.suppress(psutil.Error):
+            last = psutil.Process(reply.last_pid)
+            if reply.last_pid and abs(last.create_time() - reply.last_pid_started) < 1:
+                return last.status() != psutil.STATUS_ZOMBIE
+        return addresses.accepts_connections(target.address)
+
+    deadline = time.monotonic() + target.timeout
+    while still_there():
+        if time.monotonic() > deadline:
+            raise Unavailable(f"the shards have stopped, but {target.address} has not yet")
+        time.sleep(0.05)
+    printer.result(f"stopped the cluster at {target.address}")
+
+
+@shard_app.command()
+@with_target
+def restart(
+    target: Target,
+    index: Annotated[int, typer.Argument(min=0, max=2**31, metavar="INDEX", help="The shard, from 0.")],
+    force: Annotated[bool, typer.Option("--force", help="Do not wait for a snapshot first.")] = False,
+    wait: Wait = 600,
+    yes: Yes = False,
+) -> None:
+    """Restart a shard's process, and wait until it serves again. Clients retry meanwhile."""
+    from embedps.v1.admin_pb2 import RestartShardRequest
+
+    reply = _end_processes(target, "RestartShard", RestartShardRequest(index=index, force=force), wait, yes)
+    printer.result(f"shard {index} serves again, as process {reply.pid}")

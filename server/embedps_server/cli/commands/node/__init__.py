@@ -1,0 +1,1 @@
+"""psctl up and psctl join, and the options that they share."""

@@ -1,0 +1,58 @@
+"""psctl status."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from embedps_server.cli.options import AsJson
+from embedps_server.cli.output import display, printer
+from embedps_server.cli.output.problems import require_healthy, state_of
+from embedps_server.cli.target import Target, with_target
+
+if TYPE_CHECKING:
+    import embedps
+
+_COUNTS = ("rows", "bytes", "memory_budget", "snapshots", "longest_stall")
+
+
+def _shard_report(shard: "embedps.ShardStatus") -> dict[str, Any]:
+    report = asdict(shard) | {"state": state_of(shard)}
+    del report["transport"]  # That of this command, which says nothing about a trainer's.
+    return report if shard.pid else report | dict.fromkeys(_COUNTS)
+
+
+@with_target
+def status(target: Target, as_json: AsJson = False) -> None:
+    """Show the coordinator and every shard. Exits with 3 if any is not healthy."""
+    with target.connect(transport="grpc") as client:
+        cluster = client.status()
+    coordinator, shards = cluster.coordinator, list(map(_shard_report, cluster.shards))
+    if as_json:
+        printer.print_json({"healthy": cluster.healthy, "coordinator": asdict(coordinator), "shards": shards})
+    else:
+        serving = f"process {coordinator.pid}, durability {coordinator.durability}"
+        tables = {name for shard in cluster.shards for name in shard.tables}
+        display.print_fields(
+            {
+                "Coordinator": f"{coordinator.address}, {serving if coordinator.healthy else 'down'}",
+                "Shards": f"{sum(shard.healthy for shard in cluster.shards)} of {len(shards)} healthy",
+                "Tables": len(tables),
+            }
+        )
+        printer.result("")
+        display.print_table(
+            ["SHARD", "STATE", "ADDRESS", "NODE", "PID", "ROWS", "MEMORY", "BUDGET"],
+            (
+                [
+                    shard["index"],
+                    shard["state"],
+                    shard["address"],
+                    shard["node"] or "-",
+                    shard["pid"] or "-",
+                    display.number(shard["rows"]),
+                    display.size(shard["bytes"]),
+                    display.size(shard["memory_budget"]),
+                ]
+                for shard in shards
+            ),
+        )
+    require_healthy(cluster)

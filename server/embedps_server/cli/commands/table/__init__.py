@@ -1,0 +1,1 @@
+"""psctl table: its commands, and what only they use."""

@@ -1,0 +1,26 @@
+"""What psctl says is wrong with a cluster."""
+
+from typing import TYPE_CHECKING
+
+from embedps._core.errors import Unavailable
+
+if TYPE_CHECKING:
+    import embedps
+
+
+def problems(cluster: "embedps.ClusterStatus") -> list[str]:
+    found = [cluster.coordinator.problem] if cluster.coordinator.problem else []
+    for shard in cluster.shards:
+        if not shard.healthy:
+            # The error of a shard that did not answer names it already.
+            found.append(shard.problem if shard.pid is None else f"shard {shard.index}: {shard.problem}")
+    return found
+
+
+def require_healthy(cluster: "embedps.ClusterStatus") -> None:
+    if not cluster.healthy:
+        raise Unavailable("\n".join(["the cluster is not healthy", *problems(cluster)]))
+
+
+def state_of(shard: "embedps.ShardStatus") -> str:
+    return "ok" if shard.healthy else "down" if shard.pid is None else "faulty"

@@ -1,0 +1,87 @@
+"""The Admin service, which runs in the coordinator's actor."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import grpc
+import psutil
+
+from embedps._core.errors import InvalidArgument, NotFound
+from embedps.v1 import admin_pb2
+from embedps_server.launch import logs
+from embedps_server.launch.ray_node import KEEPER_VARIABLE
+from embedps_server.launch.settings import COORDINATOR, ClusterSettings, shard_name
+from embedps_server.rpc.hosting import after_reply
+
+log = logging.getLogger("embedps")
+
+ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
+
+
+class ShardProcesses(Protocol):
+    def read_logs(self, request: admin_pb2.ReadLogsRequest) -> list[admin_pb2.Log]:
+        """Those of the request's sources that are shards, and can be read."""
+
+    def restart(self, request: admin_pb2.RestartShardRequest, context: grpc.ServicerContext) -> int:
+        """Returns the next process's id, once that serves."""
+
+    def stop(self) -> list[int]:
+        """Ends them for good. Returns those that did not stop cleanly."""
+
+
+class Admin:
+    def __init__(
+        self, cluster: ClusterSettings, log_folder: Path, shards: ShardProcesses, leave: Callable[[], None]
+    ) -> None:
+        """`leave` ends the coordinator, and its node."""
+        self._cluster, self._log_folder, self._shards, self._leave = cluster, log_folder, shards, leave
+
+    def ReadLogs(
+        self, request: admin_pb2.ReadLogsRequest, _: grpc.ServicerContext
+    ) -> admin_pb2.ReadLogsReply:
+        own = [logs.NODE, COORDINATOR]
+        known = [*own, *map(shard_name, range(self._cluster.shards))]
+        if unknown := set(request.sources) - set(known):
+            raise NotFound(f"there is no log {min(unknown)[:80]!r}; there are {', '.join(known)}")
+        request.sources[:] = list(dict.fromkeys(request.sources or known))
+        found = {}
+        if set(request.sources) - set(own):
+            found = {entry.source: entry for entry in self._shards.read_logs(request)}
+        for source in set(own) & set(request.sources):
+            text, offset = logs.read_if_any(
+                self._log_folder, source, request.lines, request.offsets.get(source)
+            )
+            found[source] = admin_pb2.Log(source=source, text=text, offset=offset)
+        problem = "it does not answer; on its node, use psctl logs --data-dir"
+        return admin_pb2.ReadLogsReply(
+            logs=[found.get(name) or admin_pb2.Log(source=name, problem=problem) for name in request.sources]
+        )
+
+    def _check_rows_may_go(self, discard_rows: bool, what: str) -> None:
+        if self._cluster.durability == "none" and not discard_rows:
+            raise InvalidArgument(f'durability is "none": {what} loses all but its checkpoints')
+
+    def RestartShard(
+        self, request: admin_pb2.RestartShardRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.RestartShardReply:
+        if request.index >= self._cluster.shards:
+            raise NotFound(f"there is no shard {request.index}; there are 0 to {self._cluster.shards - 1}")
+        self._check_rows_may_go(request.discard_rows, f"restarting shard {request.index}")
+        return admin_pb2.RestartShardReply(pid=self._shards.restart(request, context))
+
+    def Shutdown(
+        self, request: admin_pb2.ShutdownRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.ShutdownReply:
+        self._check_rows_may_go(request.discard_rows, "stopping the cluster")
+        log.info("stopping the cluster: an operator asked for it")
+        reply = admin_pb2.ShutdownReply(killed=self._shards.stop())
+        if not self._cluster.ray_address:
+            with contextlib.suppress(psutil.Error):
+                keeper = psutil.Process(int(os.environ[KEEPER_VARIABLE]))
+                reply.last_pid, reply.last_pid_started = keeper.pid, keeper.create_time()
+        after_reply(context, self._leave)
+        return reply

@@ -1,0 +1,124 @@
+"""`LocalCluster`: a whole cluster on this machine, for as long as a program needs it."""
+
+import operator
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Self, get_args
+
+from embedps._core.errors import InvalidArgument
+from embedps_server.config import Durability
+from embedps_server.launch.launcher import Launcher
+from embedps_server.launch.settings import (
+    MAX_SHARDS,
+    ClusterSettings,
+    LaunchSettings,
+    NodeSettings,
+    check_token,
+    checkpoint_location,
+    read_token_digest,
+)
+from embedps_server.machine.addresses import LOOPBACK, join_address, reserve_ports
+
+
+class LocalCluster:
+    """A real Ray cluster on loopback, ready when the constructor returns.
+
+    It runs in child processes that end with the `with` block, with `stop()`, or with this process,
+    however that dies. The caller's own Ray and environment are left alone.
+
+    Args:
+        shards: How many shard processes hold the rows.
+        data_dir: Where tables and logs are kept; a cluster started on it again has the same tables.
+            By default a temporary folder, removed at the end.
+        checkpoint_dir: A path or a pyarrow URI. By default `checkpoints` inside `data_dir`.
+        durability: `"journal"`, `"fsync"` or `"none"`.
+        token: What clients must present. By default none is asked for.
+        read_token: A second one, with which clients may only read.
+
+    Attributes:
+        address: What to give `embedps.connect`.
+        data_dir: The folder in use.
+    """
+
+    address: str
+    data_dir: Path
+
+    def __init__(
+        self,
+        shards: int = 2,
+        data_dir: str | Path | None = None,
+        checkpoint_dir: str | Path | None = None,
+        durability: Durability = "journal",
+        token: str | None = None,
+        read_token: str | None = None,
+    ) -> None:
+        _check_arguments(shards, durability, token)
+        shards, digest = operator.index(shards), read_token_digest(read_token, token)
+        port, reservations = reserve_ports(1 + shards)
+        temporary = data_dir is None
+        folder = tempfile.mkdtemp(prefix="embedps-data-") if data_dir is None else data_dir
+        self.data_dir = Path(folder).expanduser().resolve()
+        self.address = join_address(LOOPBACK, port)
+        launch = LaunchSettings(
+            NodeSettings(str(self.data_dir), token=token),
+            ClusterSettings(
+                shards,
+                port,
+                checkpoint_location(checkpoint_dir, self.data_dir),
+                durability,
+                read_token_digest=digest,
+            ),
+            owner=os.getpid(),
+            temporary=temporary,
+        )
+        launcher = Launcher(launch)
+        self._stop = weakref.finalize(self, _stop, launcher, reservations, launch)
+        _running.add(self)
+        try:
+            launcher.wait_ready(lambda text: print(f"embedps: {text}", file=sys.stderr, flush=True))
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        """Snapshot the shards and end every process. Calling it again does nothing."""
+        _running.discard(self)
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<LocalCluster {'at' if self._stop.alive else 'stopped, was at'} {self.address}>"
+
+
+# Keeps `connect(LocalCluster().address)` from losing its cluster to the garbage collector.
+_running: set[LocalCluster] = set()
+
+
+def _check_arguments(shards: int, durability: str, token: str | None) -> None:
+    if not hasattr(shards, "__index__") or not 1 <= shards <= MAX_SHARDS:
+        raise InvalidArgument(f"shards must be an integer from 1 to {MAX_SHARDS}, got {shards!r}")
+    if durability not in get_args(Durability):
+        raise InvalidArgument(
+            f"durability must be one of {', '.join(get_args(Durability))}, got {durability!r}"
+        )
+    check_token(token)
+
+
+def _stop(launcher: Launcher, reservations: list[socket.socket], launch: LaunchSettings) -> None:
+    if os.getpid() != launch.owner:
+        return  # A fork of the owner: the cluster is not its to stop.
+    launcher.stop()
+    for reservation in reservations:
+        reservation.close()
+    if launch.temporary:
+        shutil.rmtree(launch.node.data_dir, ignore_errors=True)

@@ -1,0 +1,40 @@
+"""The shards' folders in a node's data folder, and the mark on one that its shard has left behind."""
+
+import os
+import re
+from pathlib import Path
+
+from embedps._core.errors import DataLoss
+from embedps._core.files import drafted
+from embedps_server.launch.settings import shard_name
+
+# In the folder itself, so that it outlasts the head's memory and goes wherever the old rows go.
+_MARK = "outdated"
+
+
+def shard_folders(data_dir: str) -> list[int]:
+    """The shards that have a folder here which is not outdated."""
+    folders = (folder for folder in Path(data_dir).glob("shard-*") if not os.path.exists(folder / _MARK))
+    names = (re.fullmatch(r"shard-(\d+)", folder.name) for folder in folders)
+    return sorted(int(name[1]) for name in names if name)
+
+
+def is_empty(data_dir: str, index: int) -> bool:
+    """A folder that cannot be read may well have rows."""
+    try:
+        return _MARK in (names := os.listdir(Path(data_dir, shard_name(index)))) or not names
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+
+
+def mark_outdated(data_dir: str, index: int) -> None:
+    with drafted(Path(data_dir, shard_name(index), _MARK)):
+        pass
+
+
+def refuse_outdated(folder: Path) -> None:
+    if (folder / _MARK).exists():
+        raise DataLoss(
+            f"{folder} is an old copy: the shard has since run from another. "
+            f"Put that in its place or, to go back to these rows, remove {folder / _MARK}"
+        )

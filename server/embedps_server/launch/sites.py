@@ -1,0 +1,111 @@
+"""Which node runs which shard: the one that has its folder."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedps._core.errors import DataLoss, InvalidArgument
+from embedps._core.files import drafted
+from embedps_server.config import ShardAddress
+from embedps_server.launch.settings import shard_name
+from embedps_server.machine.addresses import LOOPBACK, join_address
+
+_FILE = "placement.json"
+
+
+@dataclass(frozen=True, order=True)
+class Site:
+    """A node, as a place for shards."""
+
+    host: str
+    # What the node is known by. On someone else's Ray, the resource that keeps an actor there.
+    identity: str
+    on_loopback: bool
+
+
+def shard_addresses(sites: Sequence[Site], coordinator_port: int) -> tuple[ShardAddress, ...]:
+    return tuple(
+        ShardAddress(join_address(site.host, port), join_address(LOOPBACK, port) if site.on_loopback else "")
+        for port, site in enumerate(sites, coordinator_port + 1)
+    )
+
+
+def waiting_for_its_node(name: str) -> str:
+    return f"{name} is waiting for the node that has its folder"
+
+
+# By node that is up, the shards whose folders it has.
+Folders = Mapping[Site, Collection[int]]
+
+
+def shards_that_stay(folders: Folders, before: Sequence[Site]) -> dict[int, Site]:
+    """The shards whose former node is up, at whatever address, and still has their folder."""
+    return {
+        index: site
+        for index, former in enumerate(before)
+        for site in _successors(former, folders, before)
+        if index in folders[site]
+    }
+
+
+def _successors(former: Site, folders: Folders, before: Sequence[Site]) -> list[Site]:
+    """The same node, or else the unknown ones at its address: it may have lost its identity."""
+    if same := [site for site in folders if site.identity == former.identity]:
+        return same
+    known = {site.identity for site in before}
+    return [site for site in sorted(folders) if site.host == former.host and site.identity not in known]
+
+
+def assign_sites(shards: int, folders: Folders, before: Sequence[Site] = ()) -> dict[int, Site]:
+    """Where shards run once all nodes are up. One that is left out waits for its former node.
+
+    A shard follows its folder. Without one it starts empty on its former node, and new shards go round
+    the nodes by name.
+    """
+    placed = shards_that_stay(folders, before[:shards])
+    for index in set(range(shards)) - set(placed):
+        holders = sorted(site for site, held in folders.items() if index in held)
+        if len(holders) > 1:
+            hosts = " and ".join(site.host for site in holders)
+            raise InvalidArgument(
+                f"{hosts} each have a folder {shard_name(index)}; remove the one that is not wanted"
+            )
+        if holders:
+            placed[index] = holders[0]
+        elif index < len(before):
+            for site in _successors(before[index], folders, before):
+                # A new node that has folders is some other node's successor.
+                if site.identity == before[index].identity or not folders[site]:
+                    placed[index] = site
+    load = Counter(placed.values())
+    for index in range(len(before), shards):
+        if index not in placed:
+            placed[index] = min(sorted(folders), key=lambda site: load[site])
+            load[placed[index]] += 1
+    return placed
+
+
+def recall_sites(data_dir: str | Path) -> list[Site]:
+    file = Path(data_dir, _FILE)
+    try:
+        return [
+            Site(each["host"], each["pin"], each["on_loopback"]) for each in json.loads(file.read_bytes())
+        ]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (ValueError, TypeError, KeyError):
+        advice = "remove it, and start with every node present to have it written again"
+        raise DataLoss(f"{file} is damaged; {advice}") from None
+
+
+def remember_sites(data_dir: str, sites: Sequence[Site]) -> None:
+    """An `OSError` names the file, and leaves it as it was."""
+    with contextlib.suppress(DataLoss):
+        if recall_sites(data_dir) == list(sites):
+            return
+    entries = [{"host": site.host, "pin": site.identity, "on_loopback": site.on_loopback} for site in sites]
+    with drafted(Path(data_dir, _FILE)) as draft:
+        draft.write_text(json.dumps(entries, indent=2))
