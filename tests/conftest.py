@@ -1,11 +1,17 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 from embedps_server import LocalCluster
-from tests.support.clients import tidy_client
+from tests.support.clients import TRANSPORTS, tidy_client
+
+
+def pytest_sessionstart():
+    # A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
@@ -28,7 +34,7 @@ def cluster():
         yield running
 
 
-@pytest.fixture(params=["auto", "grpc"])
+@pytest.fixture(params=TRANSPORTS)
 def client(request, cluster, monkeypatch):
     # Tests make small calls, which would otherwise never go through shared memory.
     monkeypatch.setattr("embedps._transport.segments.LEAST_BYTES", 0)

@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 from benchmarks.harness import chart
 from benchmarks.harness.figures import Figure, at_least, at_most, not_run
 from benchmarks.harness.rounds import Timings, alternate
+from benchmarks.harness.totals import TRAINER_CPU, Entrant, Totals
 from benchmarks.harness.worker import NotInstalled, Worker, WorkerFailed
-from benchmarks.harness.workload import Workload, map_to_rows
+from benchmarks.harness.workload import MappedBatches, Workload
 
 
 def test_contenders_take_the_same_steps_in_an_order_that_reverses():
@@ -41,10 +43,26 @@ def test_the_reference_batch_is_new_at_each_step_and_about_half_distinct():
     assert (first != second).mean() > 0.9
 
 
-def test_ids_map_to_rows_in_order_of_first_appearance():
-    rows, count = map_to_rows([np.array([9, -4, 9]), np.array([7, -4, 0])])
+def test_ids_map_to_rows_in_order_of_first_appearance_and_then_share_them():
+    workload = Workload(samples=20, features=2, vocabulary=1000, capacity=50)
+    mapped, order = MappedBatches(workload), {}
 
-    assert (rows.tolist(), count) == ([[0, 1, 0], [2, 1, 3]], 4)
+    for step in (0, 1, 2, 3, 1):
+        ids = workload.batch(step).ravel().tolist()
+        assert mapped.rows(step).ravel().tolist() == [order.setdefault(id_, len(order)) % 50 for id_ in ids]
+    assert len(order) > 50
+
+
+def test_totals_count_a_slow_step_and_not_the_warm_up():
+    def entrant(*turns):
+        answers = {"load": lambda: None, "run": iter(turns).__next__, "cpu_seconds": lambda: sum(turns[1])}
+        return Entrant(SimpleNamespace(call=lambda method, *_: answers[method]()), lambda step: None)
+
+    entrants = {"ours": entrant([99, 99], [1, 1], [1, 9]), "peer": entrant([1, 1], [3, 3], [6, 6])}
+    totals = Totals(entrants, rounds=2, steps=2, warmup_rounds=1)
+
+    assert (totals.lead("ours", "peer").value, totals.lead("ours", "peer").spread) == (1.5, (1.2, 3))
+    assert totals.lead("ours", "peer", what=TRAINER_CPU).value == 3
 
 
 def test_a_worker_runs_in_its_own_process_and_ends_with_its_block():

@@ -18,6 +18,7 @@ INSTALLED = {
 }
 
 
+@pytest.mark.slow
 def test_embedps_and_its_peers_compute_the_same_rows(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("EMBEDPS_TFRA_ENV", str(tmp_path / "absent"))
     settings = Settings(scale=0.01, rounds=1, peers=("fbgemm", "embedding", "rpc-tcp", "redis", "tfra"))
@@ -27,10 +28,10 @@ def test_embedps_and_its_peers_compute_the_same_rows(cluster, tmp_path, monkeypa
 
     saved = json.loads((tmp_path / "figures.json").read_text())
     figures = {figure["name"]: figure for figure in saved["cases"]["step"]}
-    ours = ["embedps, shared memory", "embedps, gRPC", "embedps, gRPC bfloat16"]
+    ours = ["embedps, shared memory", "embedps, socket", "embedps, gRPC"]
     for name in ours + [name for name, installed in INSTALLED.items() if installed]:
         assert figures[f"rows of {name}: largest error"]["verdict"] == "met"
-    missing = figures["speed of embedps, gRPC / TFRA servers"]
+    missing = figures["time of TFRA servers / embedps, socket"]
     assert missing["verdict"] == "not run"
     assert "make-tfra-env.sh" in missing["note"]
     assert saved["machine"]["cores"] >= 1

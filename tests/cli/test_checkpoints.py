@@ -21,7 +21,9 @@ def test_create_list_restore_and_delete(psctl, client):
 
     users[[1]], items[[1]] = 2.0, 2.0
     assert "rows of 'users' by" in psctl("checkpoint", "restore", "a", answer="no\n", expect=1).stderr
-    psctl("checkpoint", "restore", "both", "--table", "items", "--yes")
+    items.alter(capacity=50)
+    restored = psctl("checkpoint", "restore", "both", "--table", "items", "--yes")
+    assert restored.stderr.count("now capacity is 10, not 50") == 1
     assert (users[[1]].item(), items[[1]].item()) == (2, 1)
     client.drop_table("users")
     assert psctl("checkpoint", "restore", "a", "--json").json["rows"] == 1, "nothing to lose, so no question"

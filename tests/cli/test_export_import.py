@@ -1,11 +1,15 @@
 """psctl table export and import, with our own files."""
 
+import json
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import embedps
-from embedps_server.cli import importing
+from embedps_server.cli.commands.table import importing
+from embedps_server.readers.parquet_source import ParquetSource
+from embedps_server.readers.sources import Choices
 from tests.support.cli import psctl_at
 from tests.support.servers import Servers
 
@@ -103,3 +107,58 @@ def test_a_damaged_or_misshapen_export_changes_nothing(psctl, client, tmp_path):
     file.write_bytes(content[:-100])
     assert "cut short" in psctl("table", "import", "t", file, expect=2).stderr
     assert len(table) == 0
+
+
+@pytest.mark.parametrize(("mishap", "code"), [("a trainer fills the table", 7), ("the file is replaced", 1)])
+def test_a_failure_while_writing_does_not_claim_that_nothing_changed(
+    psctl, client, tmp_path, monkeypatch, mishap, code
+):
+    table = client.create_table("t", 1, index_num=100, capacity=4)
+    embedps.Rows([0], [[1]]).save(tmp_path / "a.parquet")
+    embedps.Rows([1], [[1]]).save(tmp_path / "b.parquet")
+    apply = importing.Import.apply
+
+    def apply_after_the_mishap(job):
+        if code == 7:
+            table.put([2], 1.0)
+        else:
+            embedps.Rows([1], [[np.nan]]).save(tmp_path / "b.parquet")
+        apply(job)
+
+    monkeypatch.setattr(importing.Import, "apply", apply_after_the_mishap)
+    message = psctl("table", "import", "t", tmp_path, expect=code).stderr
+    assert table.contains([0, 1]).tolist() == [True, False]
+    assert "some rows may be imported" in message
+    assert "nothing was changed" not in message
+
+
+@pytest.mark.parametrize("ids", ["collide in a product", "collide in SplitMix64", "repeat"])
+def test_no_choice_of_ids_fills_one_bucket(client, tmp_path, ids):
+    count, buckets = 3000, 11
+    candidates = np.arange(40 * count)
+    chosen = {
+        "collide in a product": (np.arange(count, dtype=np.uint64) * pow(0x9E3779B97F4A7C15, -1, 2**64)),
+        "collide in SplitMix64": candidates[embedps.hash_ids(candidates) % buckets == 0][:count],
+        "repeat": np.zeros(count, np.int64),
+    }[ids]
+    table, file = client.create_table("t", 1, 2 * count), tmp_path / "rows.parquet"
+    embedps.Rows(chosen, np.zeros((count, 1))).save(file)
+    job = importing.Import(table, ParquetSource(file, Choices()), False, tmp_path)
+    sizes = [bucket.stat().st_size // 8 for bucket in tmp_path.glob("in-*")]
+    assert (job.added, len(sizes)) == (len(set(chosen)), buckets)
+    assert max(sizes) < 2 * count / buckets
+
+
+def test_old_rows_that_are_not_finite_are_named_and_json_stays_json(psctl, client, tmp_path, monkeypatch):
+    """No call stores such rows any more, so they are put in what the table returns."""
+    client.create_table("t", 2, 10).put([5, 6], 1.0)
+    old = embedps.Rows([5, 6], [[1, 2], [np.inf, np.nan]])
+    monkeypatch.setattr(embedps.Table, "get", lambda _, ids, insert: old.get(ids))
+    monkeypatch.setattr(embedps.Table, "export_chunks", lambda *_, **__: iter([old]))
+    shown = psctl("table", "get", "t", 5, 6, "--json")
+    rows = json.loads(shown.stdout, parse_constant=pytest.fail)
+    assert [row["embedding"] for row in rows] == [[1, 2], [None, None]]
+    exported = psctl("table", "export", "t", tmp_path / "old")
+    imported = psctl("table", "import", "t", tmp_path / "old", expect=2)
+    for output in shown, exported, imported:
+        assert "NaN or infinity in the row of id 6" in output.stderr

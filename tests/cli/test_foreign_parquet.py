@@ -1,13 +1,15 @@
 """psctl table import, with files laid out as pandas, Polars and Spark write them."""
 
 import json
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from embedps_server.cli import parquet_source
+from embedps_server.readers.parquet_source import ParquetSource
+from embedps_server.readers.sources import Choices
 
 IDS = [-(2**63), -1, 0, 7, 2**63 - 1]
 VALUES = np.arange(20.0).reshape(5, 4) / 3
@@ -23,6 +25,23 @@ def with_last(row):
     return {"id": IDS, "embedding": [*ROWS[:-1], row]}
 
 
+def spark_vectors(kinds):
+    """Type 1 is dense. A sparse one, of type 0, lists some of its `size` numbers."""
+    sizes = pa.array([None if kind else 100 for kind in kinds], pa.int32())
+    indices = pa.array([None if kind else [3, 20, 50, 99] for kind in kinds], pa.list_(pa.int32()))
+    return pa.StructArray.from_arrays([kinds, sizes, indices, ROWS], ["type", "size", "indices", "values"])
+
+
+def tagged(column, tag):
+    """With an extension type that this process does not know."""
+    table = pa.table({"id": IDS, "embedding": ROWS})
+    fields = [
+        each.with_metadata({"ARROW:extension:name": tag} if each.name == column else {})
+        for each in table.schema
+    ]
+    return table.cast(pa.schema(fields))
+
+
 @pytest.fixture
 def table(client):
     return client.create_table("t", 4, 100)
@@ -31,7 +50,7 @@ def table(client):
 @pytest.fixture
 def load(psctl, table, tmp_path, monkeypatch):
     # A fault in the last row then comes after whole batches of good ones.
-    monkeypatch.setattr(parquet_source, "_MOST_BATCH_ROWS", 2)
+    monkeypatch.setattr("embedps._core.parquet._MOST_BATCH_ROWS", 2)
 
     def load(columns, *options, into="t", expect=0):
         pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
@@ -59,18 +78,23 @@ READABLE = {
     "polars array": {"key": IDS, "emb": pa.array(ROWS, pa.list_(pa.float32(), 4))},
     "tensor": {"key": IDS, "emb": pa.FixedShapeTensorArray.from_numpy_ndarray(VALUES)},
     "our names first": {"count": [1] * 5, "id": IDS, "momentum": ROWS[::-1], "embedding": ROWS},
-    "spark vector": {
+    "spark vector": {"id": IDS, "vector": spark_vectors([1] * 5)},
+    "decimal ids": {"item": pa.array(IDS, pa.decimal128(38, 0)), "vector": ROWS},
+    "unsigned decimal ids": {"id": pa.array([id_ % 2**64 for id_ in IDS], pa.decimal128(20, 0)), "v": ROWS},
+    "decimal rows": {"id": IDS, "v": [[Decimal(f"{number:.15f}") for number in row] for row in ROWS]},
+    "ray tensor": tagged("embedding", "ray.data.arrow_tensor_v2"),
+    "transposed tensor": {
         "id": IDS,
-        "vector": pa.StructArray.from_arrays(
-            [[1] * 5, pa.nulls(5, pa.int32()), pa.nulls(5, pa.list_(pa.int32())), ROWS],
-            ["type", "size", "indices", "values"],
+        "v": pa.ExtensionArray.from_storage(
+            pa.fixed_shape_tensor(pa.float64(), [2, 2], permutation=[1, 0]),
+            pa.array(VALUES[:, [0, 2, 1, 3]].tolist(), pa.list_(pa.float64(), 4)),
         ),
     },
 }
 
 
 @pytest.mark.parametrize("name", READABLE)
-def test_every_layout_gives_the_same_rows(load, table, name):
+def test_every_form_gives_the_same_rows(load, table, name):
     load(READABLE[name])
     assert_holds(table)
 
@@ -94,13 +118,19 @@ def test_nested_lists_must_have_the_tables_shape(load, client):
     assert_holds(square)
 
 
+def test_a_tensor_of_another_shape_is_not_folded_into_the_tables(load, client):
+    client.create_table("tall", (4, 1), 100)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(VALUES.reshape(5, 2, 2))
+    assert "expected lists of 4" in load({"id": IDS, "v": tensors}, into="tall", expect=2).stderr
+
+
 def test_a_folder_as_spark_leaves_it(psctl, table, tmp_path):
     assert "no Parquet files" in psctl("table", "import", "t", tmp_path, expect=2).stderr
     whole = pa.table({"id": IDS, "features": pa.array(ROWS, pa.list_(pa.float32()))})
-    for number, part in enumerate([whole[:0], whole[:3], whole[3:]]):
+    for number, piece in enumerate([whole[:0], whole[:3], whole[3:]]):
         file = tmp_path / f"day={number // 2}" / f"part-0000{number}-c000.snappy.parquet"
         file.parent.mkdir(exist_ok=True)
-        pq.write_table(part, file, flavor="spark")
+        pq.write_table(piece, file, flavor="spark")
         file.with_name(f".{file.name}.crc").write_bytes(b"crc\0")
     (tmp_path / "_SUCCESS").touch()
     (tmp_path / "_temporary").mkdir()
@@ -137,13 +167,24 @@ def test_in_doubt_the_message_names_the_cause_and_the_option(load, table, column
     [
         (with_last(None), "row 4 (from 0): a null in column 'embedding'"),
         (with_last([1, None, 3, 4]), "row 4 (from 0): a null"),
-        (with_last([1, 2, 3]), "row 4 (from 0): table 't' needs lists of 4 in 'embedding', got 3"),
-        (with_last([1, 2, 3, np.nan]), "got nan"),
-        (with_last([1, 2, 3, -np.inf]), "got -inf"),
+        (with_last([1, 2, 3]), "row 4 (from 0): expected lists of 4 in 'embedding', as table 't' has, got 3"),
+        (with_last([1, 2, 3, np.nan]), f"NaN or infinity in the row of id {IDS[-1]}; nothing was changed"),
+        (with_last([1, 2, 3, -np.inf]), f"infinity in the row of id {IDS[-1]}"),
         (with_last([1, 2, 3, 1e39]), "got 1e+39"),
         ({"id": [1, 2], "embedding": [[1.0] * 3, [1.0] * 5]}, "row 0 (from 0)"),
         ({"id": [1, 2, 3, None, 5], "embedding": ROWS}, "row 3 (from 0): a null in column 'id'"),
         ({"item_id": [1.0, 2, 3, 4, None], "embedding": ROWS}, "stores integers as floats"),
+        ({"id": IDS, "v": spark_vectors([1, 1, 1, 0, 1])}, "row 3 (from 0): a sparse vector"),
+        ({"id": pa.array(range(5), pa.decimal128(9, 2)), "v": ROWS}, "got decimal128(9, 2)"),
+        ({"id": pa.array([0, 1, 2, 3, 2**64], pa.decimal128(38, 0)), "v": ROWS}, "fit in 64 bits"),
+        ({"id": pa.array(range(5), pa.timestamp("us")), "v": ROWS}, "got timestamp"),
+        ({"id": pa.array(range(5), pa.duration("s")), "v": ROWS}, "got duration"),
+        (tagged("id", "pandas.period"), "'pandas.period'"),
+        (tagged("embedding", "acme.quantized"), "'acme.quantized'"),
+        (
+            {"id": IDS, "embedding": [ROWS[0], [np.nan] * 4, *ROWS[2:4], [np.inf] * 4]},
+            f"rows of the ids {IDS[1]}, {IDS[4]};",
+        ),
         ({"id": IDS, "embedding": list(map(str, ROWS))}, "expected lists of numbers"),
         ({"id": IDS, "0": VALUES[:, 0], "1": VALUES[:, 1]}, "none of 'id', '0', '1' holds lists"),
     ],
@@ -167,5 +208,5 @@ def test_one_huge_row_group_is_never_in_memory_whole(table, tmp_path):
     pq.write_table(pa.table({"id": np.arange(count), "v": lists}), file, row_group_size=count)
     del lists
     before = pa.total_allocated_bytes()
-    held = [pa.total_allocated_bytes() for _ in parquet_source.Source(file, table.spec, None, None).batches()]
+    held = [pa.total_allocated_bytes() for _ in ParquetSource(file, Choices()).batches(table.spec)]
     assert max(held) - before < file.stat().st_size / 4

@@ -7,9 +7,10 @@ import subprocess
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 import embedps
-from embedps_server.cluster.addresses import accepts_connections, reserve_ports
+from embedps_server.machine.addresses import accepts_connections, reserve_ports
 from tests.support.nodes import PSCTL, clean_environment, psctl
 
 TOKEN = "the-operators-token"
@@ -17,6 +18,7 @@ IDS = np.arange(-500, 500) * 1_000_003
 VALUES = np.random.default_rng(0).normal(size=(1000, 4))
 
 
+@pytest.mark.slow
 def test_a_clusters_life(tmp_path):
     port, reservations = reserve_ports(4)
     address = f"127.0.0.1:{port}"
@@ -81,4 +83,4 @@ def test_help_imports_no_heavy_module():
         )
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert "typer" in imported
-        assert not {"embedps", "grpc", "numba", "numpy", "pyarrow", "ray", "rich"} & imported
+        assert not {"grpc", "numba", "numpy", "pyarrow", "ray", "rich"} & imported

@@ -1,5 +1,7 @@
 """psctl table create, list, describe, get, alter and drop."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -95,7 +97,8 @@ def test_get_takes_any_id_and_changes_nothing(psctl, client):
 def test_alter_asks_only_before_it_destroys(psctl, client):
     table = client.create_table("t", 2, 100, optimizer=optim.Adam(eps=0.5))
     table.lookup(np.arange(40))
-    psctl("table", "alter", "t", "--lr", 0.25, "--capacity", 200, "--admit-after", 2, "--frozen")
+    altered = psctl("table", "alter", "t", "--lr", 0.25, "--capacity", 200, "--admit-after", 2, "--frozen")
+    assert "trainers keep their own rate" in altered.stderr
     spec = client.table("t").spec
     assert (spec.capacity, spec.admit_after, spec.trainable) == (200, 2, False)
     assert spec.optimizer == optim.Adam(0.25, eps=0.5)
@@ -126,3 +129,30 @@ def test_a_name_stays_text(psctl, name):
         psctl("table", "drop", name, "--yes"),
     ]
     assert [output.stdout for output in outputs if name not in output.stdout] == []
+
+
+def test_policies_expiry_and_narrow_rows_show_in_every_view(psctl, client):
+    create = "table", "create", "t", "--dim=64", "--capacity=1000", "--eviction=lfu", "--value-dtype=bfloat16"
+    made = psctl(*create, "--ttl=1.5h", "--json").json
+    assert (made["eviction"], made["ttl"], made["row_bytes"]) == ("lfu", 5400, 128 + 60 + 16 + 8)
+    table = client.table("t")
+    table.lookup([-4, 5])
+    table.lookup([-4])
+    table.lookup([5, 6, 7, 8], train=False)
+
+    described = psctl("table", "describe", "t").stdout
+    assert re.search(r"(?s)bfloat16.*lfu.*90m.*Read hit ratio\W+25.*Expired\W+0", described)
+    assert psctl("table", "hottest", "t").stdout.split() == ["-4", "5"]
+    assert psctl("top", "-n1", "--interval=0.1", "--json").json["tables"][0]["expired_per_second"] == 0
+    assert "unused for 30s" in psctl("table", "alter", "t", "--ttl=30", expect=2).stderr
+    assert "removes all rows" in psctl("table", "alter", "t", "--frozen", expect=2).stderr
+    assert "90s" in psctl("table", "alter", "t", "--ttl=soon", expect=2).stderr
+    altered = psctl(
+        "table", "alter", "t", "--ttl=0", "--eviction=lru", "--export-history=7", "--yes", "--json"
+    ).json
+    assert (altered["ttl"], altered["eviction"], altered["export_history"], altered["rows"]) == (
+        None,
+        "lru",
+        7,
+        2,
+    )

@@ -1,9 +1,11 @@
 """psctl status, top and bench."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 
@@ -11,7 +13,8 @@ import numpy as np
 import pytest
 
 import embedps
-from embedps_server.cli import display, rates
+from embedps_server.cli.commands import top
+from embedps_server.cli.output import display, rates, table_report
 from tests.support.cli import psctl_at
 from tests.support.nodes import PSCTL, clean_environment
 from tests.support.servers import Servers
@@ -84,6 +87,18 @@ def test_rates_count_what_happened_between_two_readings(servers):
     client.restore("a")
     table.lookup([59, 199])
     assert rates.between(before, client.status(), 1.0, specs)["hit_ratio"] == 0.5, "counters began again"
+
+
+def test_overflows_show_beside_the_other_counters(servers):
+    before, spec = servers.client.status(), servers.table.spec
+    first, *others = before.shards
+    first = dataclasses.replace(first, tables={"t": dataclasses.replace(first.tables["t"], overflows=6)})
+    after = dataclasses.replace(before, shards=[first, *others])
+    frame = rates.between(before, after, 2.0, {"t": spec})
+    assert frame["tables"][0]["overflows_per_second"] == 3
+    assert "table 't': 3.0 updates/s overflow" in str(top._screen("", [frame | {"time": ""}]).renderables[1])
+    assert table_report.report(spec, after)["overflows"] == 6
+    assert re.search(r"Overflows\W+0", psctl_at(servers.address)("table", "describe", "t").stdout)
 
 
 def test_top_prints_a_json_line_per_frame(psctl):

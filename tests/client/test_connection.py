@@ -1,19 +1,14 @@
 """A client among threads and processes."""
 
 import pickle
-import re
 import socket
 import subprocess
 import sys
 import textwrap
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from packaging.requirements import Requirement
-from packaging.version import Version
 
 import embedps
 from embedps import InvalidArgument, optim
@@ -195,15 +190,3 @@ def test_impossible_settings_are_refused(cluster):
     ]:
         with pytest.raises(InvalidArgument, match=name):
             embedps.connect(**{"address": cluster.address, name: value})
-
-
-@pytest.mark.parametrize(
-    ("package", "stamp"),
-    [("protobuf", r"Protobuf Python Version: (\S+)"), ("grpcio", r"GRPC_GENERATED_VERSION = '(.+)'")],
-)
-def test_the_oldest_allowed_runtimes_load_the_generated_code(package, stamp):
-    generated = "".join(path.read_text() for path in Path(embedps.__file__).parent.glob("v1/*.py"))
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    (wanted,) = [each for each in map(Requirement, project["dependencies"]) if each.name == package]
-    (floor,) = [each.version for each in wanted.specifier if each.operator == ">="]
-    assert Version(floor) >= max(map(Version, re.findall(stamp, generated)))

@@ -121,6 +121,30 @@ def test_an_update_that_cannot_be_applied_changes_nothing(client):
     assert table.get_keys().tolist() == [c, d]
 
 
+def test_an_update_beyond_the_memory_budget_is_refused_before_the_old_rows_go():
+    with Servers(shards=2, memory_budget=32 << 20) as servers, embedps.connect(servers.address) as client:
+        table = client.create_table("t", 64, 1_000_000)
+        old, values = np.arange(-150_000, 0), np.ones((600_000, 64), np.float32)
+        table.put(old, 1.0)
+        with pytest.raises(CapacityExceeded, match=r"budget.*; nothing was changed$"):
+            table.update(Rows(np.arange(600_000), values), replace=True)
+        assert np.array_equal(table.get_keys(), old)
+        # These fit only in the room that the old ones leave.
+        table.update(Rows(np.arange(150_000), values[:150_000]), replace=True)
+        assert np.array_equal(table.get_keys(), np.arange(150_000))
+
+
+def test_update_names_the_rows_that_are_not_finite(client):
+    table, values = client.create_table("t", (2, 2), 100), np.ones((40, 2, 2))
+    values[3, 1, 0] = np.inf
+    with pytest.raises(InvalidArgument, match="row of id 103; nothing was changed"):
+        table.update(Rows(np.arange(100, 140), values))
+    values[20:] = np.nan
+    with pytest.raises(InvalidArgument, match=r"ids 103, 120, 121, .* 138 and 1 more;"):
+        table.update(Rows(np.arange(100, 140), values))
+    assert len(table) == 0
+
+
 def change_at_random(table, random):
     """Every value of a row stays equal, so a torn row would show."""
     ids, kind = random.integers(0, 400, 15), random.random()

@@ -159,6 +159,16 @@ def test_salts_keep_features_of_one_table_apart(client):
     assert np.array_equal([each[0] for each in lookup.embeddings.values()], table.get(expected))
 
 
+@pytest.mark.parametrize("padding", [-1, ""])
+def test_text_ids_may_be_padded(client, padding):
+    table = client.create_table("t", 1, 100, initializer="ones")
+    features = client.features({"tags": Feature(table, "sum", padding_id=padding, salt="tags")})
+
+    lookup = features.lookup({"tags": [["a", "b"], ["a", padding], [padding, padding]]})
+
+    assert (lookup.embeddings["tags"][:, 0].tolist(), len(table)) == ([2, 1, 0], 2)
+
+
 def test_output_schema_tells_the_result_without_a_call(client, features):
     batch = struct(BATCH)
     before = calls(client, "Lookup")

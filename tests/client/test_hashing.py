@@ -44,7 +44,7 @@ def test_follows_the_documented_definition(values, salt):
     [
         np.array(WORDS),
         np.array(WORDS, object),
-        np.array(WORDS, np.dtypes.StringDType()),
+        *([np.array(WORDS, np.dtypes.StringDType())] if hasattr(np.dtypes, "StringDType") else []),
         np.array([word.encode() for word in WORDS]),
         [word.encode() for word in WORDS],
         pa.array(["skipped", *WORDS])[1:],

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from embedps import InvalidArgument
-from embedps._ids import as_ids
+from embedps._core.ids import as_ids
 
 MIN, MAX = -(2**63), 2**63 - 1
 

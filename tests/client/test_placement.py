@@ -3,8 +3,9 @@ import pytest
 
 import embedps
 from embedps import InvalidArgument, optim, schema, shard_index
-from embedps._placement import Placement
-from tests.support.placement import mix64, owner
+from embedps._calls import routing
+from embedps._core.placement import Placement
+from tests.support.placement import mix64, owner, unmix64
 from tests.support.servers import Servers
 
 
@@ -105,3 +106,25 @@ def test_training_gives_the_same_bits_on_one_two_and_three_shards():
     one = train(1)
     for shards in (2, 3):
         np.testing.assert_equal(train(shards), one)
+
+
+def test_ids_that_mix_to_the_same_low_bits_do_not_crowd_the_table_that_dedupes_them(monkeypatch):
+    ids = np.array([unmix64(high * 85_000 << 32 | 12345) for high in range(50_000)])
+    dedupe, longest_runs = routing._dedupe, []
+
+    def measured(*arguments):
+        seen = arguments[5]
+        seen[:] = routing._UNUSED
+        found = dedupe(*arguments)
+        longest_runs.append(np.diff(np.flatnonzero(seen == routing._UNUSED)).max())
+        return found
+
+    monkeypatch.setattr(routing, "_dedupe", measured)
+    with Servers(shards=2) as servers, embedps.connect(servers.address) as client:
+        table = client.create_table("t", 1, 100_000)
+        assert not table.contains(ids).any()
+        # No search is longer than a run of used buckets. Without a seed they are all one run.
+        assert longest_runs[0] < 200
+        table.put(ids[::100], 1.0)
+        rows = [shard.rows for shard in table.stats().shards]
+        assert rows == np.bincount([owner(id_, 2) for id_ in ids[::100]]).tolist()

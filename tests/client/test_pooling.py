@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from embedps import InvalidArgument, optim, schema
-from embedps._batch.blocks import Use
+from embedps._calls.blocks import RoutedFeature
 from embedps.testing import gradcheck
 
 POOLINGS = ["sum", "mean", "sqrtn", "max"]
@@ -158,8 +158,10 @@ def test_gradcheck_is_not_misled_by_large_or_tied_scores(table):
     ],
 )
 def test_gradcheck_fails_for_a_wrong_backward_pass(client, table, monkeypatch, method, distort, what):
-    right = getattr(Use, method)
-    monkeypatch.setattr(Use, method, lambda *arguments: right(*arguments[:-1], distort(arguments[-1])))
+    right = getattr(RoutedFeature, method)
+    monkeypatch.setattr(
+        RoutedFeature, method, lambda *arguments: right(*arguments[:-1], distort(arguments[-1]))
+    )
     with pytest.raises(AssertionError, match=rf"{what}: finite differences give \S+, the backward pass \S+"):
         gradcheck(table, INPUTS["scored"], pooling="mean")
     assert client.tables() == [table]

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from embedps import DataLoss, InvalidArgument, Rows, init
-from embedps._parquet import write_export
+from embedps._export.parquet import write_export
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "export-v1.parquet"
 MIN, MAX = -(2**63), 2**63 - 1
@@ -182,9 +182,9 @@ def test_opens_the_golden_file_of_version_1():
 
 
 def test_a_newer_version_is_refused(tmp_path):
-    table = pq.read_table(GOLDEN).replace_schema_metadata({"embedps": json.dumps({"version": 2})})
+    table = pq.read_table(GOLDEN).replace_schema_metadata({"embedps": json.dumps({"version": 3})})
     pq.write_table(table, tmp_path / "f")
-    with pytest.raises(InvalidArgument, match="version 2"):
+    with pytest.raises(InvalidArgument, match="version 3"):
         Rows.load(tmp_path / "f")
 
 

@@ -31,7 +31,7 @@ def test_impossible_specs_are_refused(client):
         "optimizer": ["sgd", optim.SGD],
         "initializer": ["xavier", 0],
         "key_dtype": ["float32", np.uint8],
-        "value_dtype": ["float16", np.float64],
+        "value_dtype": ["int8", np.float64],
         "admit_after": [0],
         "index_num": [0],
         "export_history": [-1],

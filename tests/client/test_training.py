@@ -294,6 +294,31 @@ def test_wire_dtype_rounds_as_torch_does_and_spares_put_and_export(client, wire_
         assert np.array_equal(table.get_values(), values - rounded(values))
 
 
+@pytest.mark.parametrize(("wire_dtype", "value"), [("float16", 70_000), ("bfloat16", -3.4e38)])
+def test_a_row_that_the_wire_cannot_carry_is_named(client, wire_dtype, value):
+    client.create_table("wide", 5, 100).put(range(10), 65_504)
+    table = client.create_table("t", 2, 100)
+    table.put(range(10), [[1, value if id_ == 7 else 2] for id_ in range(10)])
+    why = f"table 't': the row of id 7 .* not finite as {wire_dtype}.*wire_dtype=\"float32\""
+    with embedps.connect(client.address, wire_dtype=wire_dtype) as narrow:
+        features = narrow.features({name: embedps.Feature(name) for name in ("wide", "t")})
+        with pytest.raises(InvalidArgument, match=why):
+            features.lookup({"wide": range(10), "t": range(10)}, train=False)
+        with pytest.raises(embedps.Error, match=f"{why}.*applied their shares"):
+            narrow.table("t").lookup(range(11))
+        assert narrow.table("t").get([6, 8]).tolist() == [[1, 2]] * 2
+
+
+def test_stats_count_the_updates_that_would_overflow(client):
+    table = client.create_table("t", 1, index_num=4, optimizer=optim.SGD(1.0))
+    table.put(range(4), [[3e38], [1], [3e38], [3e38]])
+    table.push_gradient(range(4), np.full((4, 1), -2e38))
+    stats = table.stats()
+    assert (stats.overflows, [shard.overflows for shard in stats.shards]) == (3, [1, 2])
+    assert client.status().shards[1].tables["t"].overflows == 2
+    assert np.isfinite(table.get_values()).all()
+
+
 def test_100_megabytes_in_one_call(client):
     ids = np.arange(25_000)
     table = client.create_table("t", 1024, 30_000, optimizer=optim.SGD(0.5))

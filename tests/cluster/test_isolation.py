@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from embedps_server.machine.addresses import _LOCAL_PORTS
 from tests.support.nodes import can_unshare, clean_environment, living
 from tests.support.waiting import wait_until
 
@@ -32,6 +33,11 @@ with embedps.connect(cluster.address) as client:
 facts = {"pid": os.getpid(), "data_dir": str(cluster.data_dir), "sum": float(rows.sum())}
 print(json.dumps({**facts, "ray": "ray" in sys.modules, "same": environment == dict(os.environ)}), flush=True)
 sys.stdin.read()
+"""
+# In the test's namespace the kernel picks ports from here on, which is above all of Ray's default ones.
+FIRST_PICKED_PORT = 60_000
+NAMESPACE = f"""
+ip link set lo up && echo {FIRST_PICKED_PORT} 65535 >/proc/sys/net/ipv4/ip_local_port_range && exec "$@"
 """
 
 
@@ -68,7 +74,7 @@ def run(tmp_path_factory):
             trace = folder / "trace"
             calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
             command = ["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", trace, *command]
-        command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+        command = ["unshare", "--net", "sh", "-c", NAMESPACE, "sh", *command]
     # The caller's own Ray settings, which the cluster must not pick up.
     environment = clean_environment(TMPDIR=str(temp), RAY_ADDRESS="127.0.0.1:1", RAY_AUTH_MODE="disabled")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -79,7 +85,12 @@ def run(tmp_path_factory):
         raylet = next(child for child in children if child.name() == "raylet")
         listening = listening_addresses(children)
         run = types.SimpleNamespace(
-            facts=facts, children=children, trace=trace, listening=listening, ray_environment=raylet.environ()
+            facts=facts,
+            children=children,
+            trace=trace,
+            listening=listening,
+            ray_environment=raylet.environ(),
+            raylet_command=" ".join(raylet.cmdline()),
         )
         owner.kill()
         with contextlib.suppress(AssertionError):
@@ -112,6 +123,21 @@ def test_nothing_but_loopback_is_bound_or_contacted(run):
     assert addresses
     assert all(map(is_loopback, addresses)), addresses
     assert "htons(53)" not in text, "a name was looked up"
+
+
+def test_no_fixed_port_is_taken(run):
+    if run.trace is None:
+        pytest.skip("needs strace and a network namespace")
+    ports = {int(port) for port in re.findall(r"bind\(.*?htons\((\d+)\)", run.trace.read_text())}
+    own = {port for port in ports if port in _LOCAL_PORTS}
+    # Ours are one run of numbers from a random start.
+    assert max(own) - min(own) == len(own) - 1, own
+    assert not {port for port in ports - own if 0 < port < FIRST_PICKED_PORT}
+
+
+def test_rays_agent_serves_nothing_even_with_ray_default_installed(run):
+    # The agent starts beside the cluster, so its ports may open too late for the tests above.
+    assert "--minimal" in run.raylet_command
 
 
 def test_a_killed_owner_leaves_no_process_and_no_file(run):

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from embedps_server.cluster import logs
+from embedps_server.launch import logs
 from tests.support.nodes import psctl
 
 
@@ -35,4 +35,5 @@ def test_text_cannot_forge_a_record_or_steer_the_terminal(log, tmp_path):
 
 
 def test_an_unknown_source_is_named_with_the_known_ones(log, tmp_path):
+    log.info("up")
     assert "there are shard-0" in psctl("logs", "../secret", "--data-dir", tmp_path, expect=5).stderr

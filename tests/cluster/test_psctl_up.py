@@ -18,9 +18,11 @@ import pytest
 
 import embedps
 from embedps_server import LocalCluster
-from embedps_server.cluster.addresses import accepts_connections, reserve_ports
+from embedps_server.machine.addresses import accepts_connections, reserve_ports
 from tests.support.nodes import PSCTL, clean_environment, living, psctl
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
 
 TOKEN = "a-token-that-must-not-show"
 IDS = np.arange(50)
@@ -80,6 +82,12 @@ def test_the_token_is_in_no_argument_and_no_file_and_the_folder_is_private(up):
         assert not [file for file in files if file.is_file() and secret.encode() in file.read_bytes()]
     for folder in (up.data, ray["EMBEDPS_NODE_SCRATCH"]):
         assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
+
+
+def test_the_kernel_would_not_kill_the_servers_before_other_processes(up):
+    status = up.client.status()
+    pids = [up.process.pid, status.coordinator.pid, *(shard.pid for shard in status.shards)]
+    assert len({Path(f"/proc/{pid}/oom_score_adj").read_text() for pid in pids}) == 1
 
 
 def test_down_with_a_wrong_token_stops_nothing(up):

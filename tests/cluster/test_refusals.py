@@ -4,12 +4,13 @@ import socket
 import subprocess
 import sys
 
+import grpc
 import pytest
 
 import embedps
 from embedps_server import LocalCluster
 from embedps_server.cli.options import parse_size
-from embedps_server.cluster.addresses import reserve_ports
+from embedps_server.machine.addresses import reserve_ports
 from tests.support.nodes import psctl
 
 
@@ -35,8 +36,11 @@ def test_a_file_is_no_data_folder(tmp_path):
         (["join", "127.0.0.1", "--host", "0.0.0.0"], "--insecure"),
         (["join", "127.0.0.1:port"], "HOST:PORT"),
         (["up", "--metrics-port", "7781"], "overlap"),
+        (["up", "--socket-port", "7781"], "overlap"),
         (["up", "--port", "65535"], "65535"),
         (["up", "--ray-port", "7000"], "--nodes"),
+        (["up", "--http-port", "7782"], "overlap"),
+        (["up", "--http-port", "7000", "--ray-address", "127.0.0.1:1"], "--http-port"),
         (["up", "--memory-budget", "lots"], "8GiB"),
         (["up", "--tls-cert", __file__], "--tls-key"),
         (["up", "--tls-cert", __file__, "--tls-key", __file__], "not a PEM certificate"),
@@ -56,7 +60,7 @@ def test_a_taken_port_is_named(tmp_path):
 
 def test_reserved_ports_are_not_handed_out_twice(monkeypatch):
     first, held = reserve_ports(3)
-    monkeypatch.setattr("embedps_server.cluster.addresses._LOCAL_PORTS", range(first, first + 30))
+    monkeypatch.setattr("embedps_server.machine.addresses._LOCAL_PORTS", range(first, first + 30))
     for _ in range(30):
         other, sockets = reserve_ports(1)
         sockets[0].close()
@@ -70,7 +74,12 @@ def test_sizes_read_as_people_write_them():
     assert sizes == [4096, 512 * 2**20, 3 * 2**29, 2 * 10**9]
 
 
-def test_help_imports_nothing_heavy():
-    program = "import sys, embedps_server.cli; print(*sys.modules)"
+@pytest.mark.parametrize("module", ["cli", "launch.keeper", "launch.local"])
+def test_help_and_the_keeper_import_nothing_heavy(module):
+    program = f"import sys, embedps_server.{module}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"embedps", "ray", "numpy", "numba", "grpc", "pyarrow"} & set(modules)
+    assert not {"ray", "numpy", "numba", "grpc", "pyarrow"} & set(modules)
+
+
+def test_an_error_and_its_class_have_a_grpc_status():
+    assert embedps.NotFound.status is embedps.NotFound("no table").status is grpc.StatusCode.NOT_FOUND

@@ -1,7 +1,10 @@
+import gzip
+
+import numpy as np
 import pytest
 
 from embedps import InvalidArgument, hash_ids
-from embedps_server.demo.reader import read_ratings
+from embedps_server.readers.ratings import read_ratings
 
 ROWS = [(str(n % 5), str(100 + n), 0.5 + n % 9 / 2) for n in range(12)]
 HEADER = "userId,movieId,rating,timestamp\n"
@@ -19,7 +22,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "ratings.txt"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_ratings(path)
+        return read_ratings(path)[0]
 
     return read
 
@@ -46,6 +49,9 @@ FORMS = {
     "title": "Ratings of March 2024,,,\nExported by me\n\n" + CSV,
     "reordered": "Rating,when,Item ID,user_id\n" + lines("{r},0,{i},{u}"),
     "pandas index": ",user,item,rating\n" + lines("7,{u},{i},{r}"),
+    "more numbers": lines("{u},{i},{r},1,0,964982703"),
+    "many numbers, named": "user,item,rating" + ",x" * 20 + "\n" + lines("{u},{i},{r}" + ",1" * 20),
+    "Latin-1 header": ("Spectateur;\xc9pisode;Qualit\xe9\n" + lines("{u};{i};{r}")).encode("latin-1"),
     "one unknown name": "rating,user,recipe\n" + lines("{r},{u},{i}"),
     "reviews": "user,item,rating,text\n" + lines('{u},{i},{r},"good,\nor ""bad"""'),
 }
@@ -60,6 +66,7 @@ def test_ids_are_text(read):
     rows = [("zoë", "Heat, The", 4.0), ("007", "NA", 1.0), ("7", "18446744073709551617", -2.0)] * 4
     assert_holds(read(lines('{u},"{i}",{r}', rows)), rows)
     assert_holds(read(lines("{u}\t{i}\t{r}", rows)), rows)
+    assert_holds(read(lines("{u}\t{i}\t{r}", rows).replace("ë", "e\u0308")), rows)
 
 
 @pytest.mark.parametrize(
@@ -81,11 +88,43 @@ def test_ids_are_text(read):
         ("ann,heat,\n" + lines("{u},{i},{r}"), "line 1: the rating is missing"),
         ("a,b,c,rating\n" + lines("0,{u},{i},{r}"), "line 1: cannot tell which"),
         (CSV.encode("utf-16"), "UTF-8"),
+        (gzip.compress(CSV.encode(), mtime=0), "unpack it"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(read, content, message):
     with pytest.raises(InvalidArgument, match=f"ratings.txt: .*{message}"):
         read(content)
+
+
+def test_ids_in_another_encoding_are_told_apart(read):
+    names = ["zo\xeb", "zo\xe9", "zo", "zo?"] * 3
+    ratings = read(lines("{u},{i},{r}", [(name, "1", 2.0) for name in names]).encode("latin-1"))
+    assert len(set(ratings.users)) == 4
+    assert ratings.users.tolist() == ratings.users[:4].tolist() * 3
+
+
+@pytest.mark.parametrize("items", [4, 100, 20_000])
+@pytest.mark.parametrize("unrated", ["99", "", "NA"])
+@pytest.mark.parametrize("header", [None, "user,joke{}", "userId,{}", ",{}"])
+def test_a_matrix_with_a_line_per_user_is_refused(read, items, unrated, header):
+    rng = np.random.default_rng(0)
+    cells = np.where(
+        rng.random((20, items)) < 0.3, unrated, rng.uniform(-10, 10, (20, items)).round(2).astype(str)
+    )
+    rows = [",".join([str(user), *row]) for user, row in enumerate(cells)]
+    if header:
+        first, item = header.split(",")
+        rows.insert(0, ",".join([first, *map(item.format, range(101, 101 + items))]))
+    with pytest.raises(InvalidArgument, match="a matrix with a line per user"):
+        read("\n".join(rows))
+
+
+def test_a_matrix_is_refused_wherever_the_lines_that_are_judged_end(read):
+    line = ",1" * 19 + ",NA\n"
+    others = "".join(f"{user}{line}" for user in range(1000, 3000))
+    for shift in range(1, len(line) + 5):
+        with pytest.raises(InvalidArgument, match="a matrix with a line per user"):
+            read("u" * shift + line + others)
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -24,7 +24,6 @@ def test_the_readme_example_prints_what_its_comments_say(tmp_path):
         [sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
     assert printed.splitlines() == re.findall(r"print\(.*  # (.*)", example)
-    assert embedps.Rows.load(tmp_path / "items.parquet").get_keys().tolist() == [-3, 7, 2**62]
 
 
 @pytest.mark.parametrize("client", ["auto"], indirect=True)

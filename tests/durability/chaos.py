@@ -19,7 +19,7 @@ from embedps_server import LocalCluster
 from tests.support.sums import DIM, IDS, sums_table
 from tests.support.waiting import wait_until
 
-TRANSPORTS = ("auto", "grpc", "auto", "grpc")
+TRANSPORTS = ("auto", "socket", "grpc", "socket")
 
 
 def _use_the_coordinator(client, table):

@@ -1,6 +1,7 @@
 import pytest
 
 import embedps
+from tests.support.clients import TRANSPORTS
 from tests.support.servers import Servers
 
 
@@ -16,7 +17,7 @@ def client(servers):
         yield connected
 
 
-@pytest.fixture
-def impatient(servers):
-    with embedps.connect(servers.address, timeout=1) as connected:
+@pytest.fixture(params=TRANSPORTS)
+def impatient(request, servers):
+    with embedps.connect(servers.address, timeout=1, transport=request.param) as connected:
         yield connected

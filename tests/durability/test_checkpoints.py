@@ -148,7 +148,7 @@ def test_one_bad_file_is_named_and_the_live_tables_are_untouched(servers, client
         elif fault == "cut short":
             path.write_bytes(raw[:-1])
         else:
-            set_version(path, 2)
+            set_version(path, 3)
         error = embedps.InvalidArgument if fault == "newer" else embedps.DataLoss
         with pytest.raises(error, match=re.escape(str(path))):
             client.restore("saved")

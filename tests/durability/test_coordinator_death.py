@@ -1,73 +1,91 @@
 """The coordinator dies at each step of each change, and a new one takes over its folder."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 import embedps
-from embedps_server.durability.manifests import Manifests
-from embedps_server.service import transactions
-from embedps_server.service.shard_group import ShardGroup
+from embedps._wire.channel import open_channel
+from embedps.v1 import coordinator_pb2 as messages
+from embedps.v1.coordinator_pb2_grpc import CoordinatorStub
+from embedps_server.coordinator.server import CoordinatorServer
+from embedps_server.machine.disk import Disk
+from embedps_server.machine.machine import Machine
+from embedps_server.machine.threads import Threads
+from tests.support.coordinator_world import Died
 from tests.support.servers import Servers
 from tests.support.sums import IDS, add, sums, sums_table
 from tests.support.waiting import wait_until
 
 
-class Reaper:
-    """Lets the coordinator take so many steps. All that it tries after them fails, as if it were dead."""
+class MortalThreads(Threads):
+    """The coordinator's worker ends at the first step for which `dies_at(name)` holds.
 
-    def __init__(self, patch):
-        self.steps_left, self.dead = None, threading.Event()
-        call = ShardGroup.call
+    Its steps are each wait for a shard's answer, and each sync, rename or removal on `disk`.
+    """
 
-        def one_shard_then_all(group, method, request, patience):
-            # An idle coordinator's calls are no steps of the change.
-            if patience < 1 and not self.dead.is_set():
-                return call(group, method, request, patience)
-            self._step()
-            getattr(group._control[0], method)(request, wait_for_ready=True)
-            self._step()
-            work = call(group, method, request, patience)
-            self._step()
-            return work
+    def __init__(self):
+        super().__init__()
+        self.dies_at, self.dead, self._worker = lambda name: False, threading.Event(), None
+        self.is_idle, self.disk = False, Disk()
+        for name in ("sync", "rename", "remove", "remove_tree"):
+            setattr(self.disk, name, self._as_step(name, getattr(self.disk, name)))
 
-        patch.setattr(ShardGroup, "call", one_shard_then_all)
-        for owner, name in ((transactions, "write_catalog"), (Manifests, "write"), (Manifests, "tidy")):
-            patch.setattr(owner, name, self._between_steps(getattr(owner, name)))
-
-    def _between_steps(self, function):
+    def _as_step(self, name, work):
         def call(*arguments):
-            self._step()
-            function(*arguments)
-            self._step()
+            self._step(name)
+            return work(*arguments)
 
         return call
 
-    def _step(self):
-        if self.steps_left == 0:
-            self.dead.set()
-            raise embedps.Unavailable("the coordinator is dead")
-        if self.steps_left is not None:
-            self.steps_left -= 1
+    def _step(self, name):
+        if threading.current_thread() is self._worker and not self.is_idle and self.dies_at(name):
+            raise Died
+
+    def run(self, steps):
+        def noting_pauses():
+            for pause in steps:
+                self.is_idle = pause is not None
+                yield pause
+                self.is_idle = False
+
+        self._worker = threading.current_thread()
+        with suppress(Died):
+            super().run(noting_pauses())
+        self.dead.set()
+        self.wake()
+
+    def wait(self, until, seconds=None):
+        self._step("wait")
+        return super().wait(lambda: until() or self.dead.is_set(), seconds)
+
+
+def start_mortal_coordinator(servers):
+    servers.stop_coordinator()
+    threads = MortalThreads()
+    machine = Machine(disk=threads.disk, threads=threads)
+    servers.coordinator = CoordinatorServer(servers.coordinator_config, machine=machine)
+    # What it does when it starts is no step of a change.
+    wait_until(lambda: threads.is_idle)
+    return threads
 
 
 @pytest.fixture
-def at_every_step(servers, monkeypatch):
+def at_every_step(servers):
     """Yields numbers, each with a function that runs a change while the coordinator dies at that step."""
-    reaper = Reaper(monkeypatch)
 
     def run(step, change):
-        nonlocal survived
-        reaper.steps_left = step
+        nonlocal survived, threads
+        numbers = itertools.count()
+        threads.dies_at = lambda name: next(numbers) == step
         with ThreadPoolExecutor(1) as background:
             result = background.submit(change)
-            wait_until(lambda: result.done() or reaper.dead.is_set())
-            survived = not reaper.dead.is_set()
-            servers.stop_coordinator()
-            reaper.steps_left = None
-            reaper.dead.clear()
-            servers.start_coordinator()
+            wait_until(lambda: result.done() or threads.dead.is_set())
+            survived = not threads.dead.is_set()
+            threads = start_mortal_coordinator(servers)
             return result.result()
 
     def steps():
@@ -77,7 +95,7 @@ def at_every_step(servers, monkeypatch):
             step += 1
         assert step > 5
 
-    survived = False
+    survived, threads = False, start_mortal_coordinator(servers)
     return steps()
 
 
@@ -131,20 +149,24 @@ def test_a_checkpoint_is_deleted_once(servers, client, at_every_step):
         assert not list(servers.data_dir.glob("checkpoints/*"))
 
 
-@pytest.mark.parametrize(("steps", "expected"), [(3, [2]), (5, [1]), (7, [1])])
-def test_a_new_coordinator_finishes_or_aborts_without_the_client(
-    servers, client, impatient, monkeypatch, steps, expected
-):
+@pytest.mark.parametrize(
+    ("renames", "at", "expected"),
+    [(0, "rename", [2]), (1, "rename", [2]), (2, "sync", [1]), (3, "wait", [1])],
+)
+def test_a_new_coordinator_finishes_or_aborts_without_the_client(servers, client, renames, at, expected):
     add(table := sums_table(client), 1)
     client.checkpoint("saved")
     add(table, 1)
-    reaper = Reaper(monkeypatch)
-    monkeypatch.setattr("embedps_server.service.transactions.patience_of", lambda attempt: 10)
-    reaper.steps_left = steps
-    with pytest.raises(embedps.Unavailable):
-        impatient.restore("saved")
+    threads, taken = start_mortal_coordinator(servers), []
+    threads.dies_at = lambda name: (name, taken.count("rename")) == (at, renames) or taken.append(name)
+    with open_channel(servers.address) as channel:
+        stub = CoordinatorStub(channel)
+        attempt = messages.Attempt(id="once", cluster=stub.GetCluster(messages.GetClusterRequest()).id)
+        assert not stub.RestoreCheckpoint(
+            messages.RestoreCheckpointRequest(attempt=attempt, name="saved")
+        ).done
+    wait_until(threads.dead.is_set)
     servers.stop_coordinator()
-    monkeypatch.undo()
     servers.start_coordinator()
     staged = 0 if expected == [2] else 2
     wait_until(

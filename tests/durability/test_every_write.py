@@ -1,28 +1,20 @@
 """One seeded life of a cluster, interrupted at each of its changes to the disk."""
 
-import errno
 import functools
 import itertools
 import re
 import shutil
-from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import embedps
-from embedps_server.durability import journal
+from embedps_server.log import reserve, spares
 from embedps_server.store.calls import Clear, Erase, Lookup, Push, Put
 from tests.support.direct_cluster import DIM, DirectCluster, small_spec
 from tests.support.stored_files import flip_byte, read_checkpoint
-from tests.support.watched_disk import (
-    Platter,
-    before_every_change,
-    read_tree,
-    skip_waiting_for_disk,
-    write_tree,
-)
+from tests.support.watched_disk import Platter, WatchedDisk, no_space, read_tree, write_tree
 
 
 @functools.cache
@@ -43,11 +35,16 @@ def life():
         ids = random.choice(14, 6, replace=False)
         return [call(Lookup, shard, table, ids), call(Push, shard, table, ids)]
 
+    def push_again():
+        sequence = next(numbers)
+        return lambda cluster: cluster.serve(sequence, Push, 0, "a", range(14), np.ones((14, DIM)))
+
     def snapshot(cluster):
-        cluster.shards[0].journal.snapshot(cluster.shards[0].state)
+        cluster.begin_snapshot()
+        cluster.threads.step()
 
     def publish_snapshot(cluster):
-        cluster.shards[0].journal.wait()
+        cluster.threads.settle()
 
     return [
         change("create_table", spec=small_spec("a", admit_after=2)),
@@ -57,9 +54,12 @@ def life():
         call(Put, 1),
         *train(0),
         *train(0),
+        *(push_again() for _ in range(6)),
         snapshot,
         *train(0),
         publish_snapshot,
+        # These go on in the spare files, before the restore drops them.
+        *(push_again() for _ in range(6)),
         change("create_checkpoint", name="saved"),
         change("clone_tables", sources={"b": 1}),
         call(Erase, 0),
@@ -89,14 +89,16 @@ class Undisturbed(NamedTuple):
 
 
 @pytest.fixture(autouse=True)
-def _quick_disk(monkeypatch):
-    skip_waiting_for_disk(monkeypatch)
-    # Later snapshots overwrite earlier ones' files, as a large shard's do.
-    monkeypatch.setattr(journal, "_LEAST_SPARE_BYTES", 0)
+def _small_reserves(monkeypatch):
+    # They are copied at every cut.
+    monkeypatch.setattr(reserve, "_MARGIN_BYTES", 1)
+    monkeypatch.setattr(reserve, "_BLOCK_BYTES", 1)
+    # So that journals go on in other files, and some of those are used again.
+    monkeypatch.setattr(spares, "JOURNAL_FILE_BYTES", 1200)
 
 
 @pytest.fixture
-def undisturbed(tmp_path, _quick_disk):
+def undisturbed(tmp_path, _small_reserves):
     with DirectCluster(tmp_path / "undisturbed") as cluster:
         run = Undisturbed([everything(cluster)], [])
         for step in life():
@@ -106,17 +108,18 @@ def undisturbed(tmp_path, _quick_disk):
     return run
 
 
-@pytest.mark.parametrize(("fault", "durability"), [("kill", "journal"), ("power loss", "fsync")])
+@pytest.mark.parametrize(
+    ("fault", "durability"),
+    [pytest.param("kill", "journal", marks=pytest.mark.slow), ("power loss", "fsync")],
+)
 def test_a_cut_at_any_write_keeps_what_was_acknowledged_and_a_retry_applies_once(
     tmp_path, undisturbed, fault, durability
 ):
     live, cuts = tmp_path / "live", []
     live.mkdir()
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        closing(Platter(patch, live)) as platter,
-        DirectCluster(live, durability) as cluster,
-    ):
+    with Platter(live) as platter, DirectCluster(live, durability, disk=platter) as cluster:
+        if fault == "kill":
+            platter.boot = WatchedDisk().boot
 
         def cut(_operation=None):
             now = (
@@ -127,19 +130,21 @@ def test_a_cut_at_any_write_keeps_what_was_acknowledged_and_a_retry_applies_once
             if cuts[-1:] != [now]:
                 cuts.append(now)
 
-        before_every_change(patch, cut)
+        platter.hook = cut
         for number, step in enumerate(life()):  # noqa: B007
             # What the step before acknowledged must be there without any later write.
             cut()
             step(cluster)
             cut()
+        platter.hook = None
     assert len(cuts) > 2 * len(life())
+    assert any("spare-journal" in name for _, _, files in cuts for name in files)
 
     for number, sessions, files in cuts:
         folder = write_tree(tmp_path / "cut", files)
         before, after = undisturbed.states[number : number + 2]
         with DirectCluster(folder, durability, sessions) as cluster:
-            cluster.transactions.settle(0)
+            cluster.transactions.commit_on_shards(0)
             assert everything(cluster) in (before, after), (number, sorted(files))
             assert life()[number](cluster) == undisturbed.replies[number]
             assert everything(cluster) == after
@@ -149,17 +154,17 @@ def test_a_cut_at_any_write_keeps_what_was_acknowledged_and_a_retry_applies_once
         shutil.rmtree(folder)
 
 
-def test_a_full_disk_at_any_write_fails_the_call_and_a_retry_finishes_it(tmp_path, undisturbed, monkeypatch):
-    room = [np.inf]
+def test_a_full_disk_at_any_write_fails_the_call_and_a_retry_finishes_it(tmp_path, undisturbed):
+    room, disk = [np.inf], WatchedDisk()
 
     def spend(operation):
-        room[0] -= operation in ("create", "write")
-        if room[0] < 0 and operation in ("create", "write"):
-            raise OSError(errno.ENOSPC, "No space left on device")
+        room[0] -= operation in ("create", "write", "allocate")
+        if room[0] < 0 and operation in ("create", "write", "allocate"):
+            raise no_space()
 
-    before_every_change(monkeypatch, spend)
+    disk.hook = spend
     refused = 0
-    with DirectCluster(tmp_path / "live") as cluster:
+    with DirectCluster(tmp_path / "live", disk=disk) as cluster:
         for number, step in enumerate(life()):
             # Each try gets one write further.
             for allowed in itertools.count():
@@ -171,7 +176,7 @@ def test_a_full_disk_at_any_write_fails_the_call_and_a_retry_finishes_it(tmp_pat
                     refused += 1
                 finally:
                     room[0] = np.inf
-                cluster.transactions.settle(0)
+                cluster.transactions.commit_on_shards(0)
                 assert everything(cluster) in undisturbed.states[number : number + 2]
             assert (reply, everything(cluster)) == (
                 undisturbed.replies[number],
@@ -183,27 +188,29 @@ def test_a_full_disk_at_any_write_fails_the_call_and_a_retry_finishes_it(tmp_pat
     assert not list(tmp_path.glob("live/**/*.tmp"))
 
 
-def test_a_snapshot_that_finds_no_room_leaves_the_journal_going(tmp_path, monkeypatch):
-    room = [np.inf]
+def test_a_snapshot_that_finds_no_room_leaves_the_journal_going(tmp_path):
+    room, disk = [np.inf], WatchedDisk()
 
     def spend(operation):
         room[0] -= 1
-        if room[0] < 0 and operation in ("create", "write"):
-            raise OSError(errno.ENOSPC, "No space left on device")
+        if room[0] < 0 and operation in ("create", "write", "allocate"):
+            raise no_space()
 
-    before_every_change(monkeypatch, spend)
-    with DirectCluster(tmp_path) as cluster:
+    disk.hook = spend
+    with DirectCluster(tmp_path, disk=disk) as cluster:
         for step in life()[:9]:
             step(cluster)
         shard = cluster.shards[0]
         for allowed in itertools.count():
             room[0] = allowed
-            shard.journal.snapshot(shard.state)
+            cluster.machine.clock.sleep(60)
+            cluster.begin_snapshot()
+            cluster.threads.settle()
             room[0] = np.inf
             cluster.serve(1000 + allowed, Push, 0, "a", range(14), np.ones((14, DIM)))
-            if shard.journal.snapshots:
+            if shard.status().snapshots:
                 break
-            assert not list(tmp_path.glob("shard-0/*.tmp"))
+            assert not list(tmp_path.glob("shard-0/snapshot-*.tmp"))
         files, expected = read_tree(tmp_path), cluster.tables()
     assert allowed > 20
     with DirectCluster(write_tree(tmp_path / "copy", files)) as cluster:
@@ -214,7 +221,11 @@ def test_any_flipped_byte_or_missing_file_is_data_loss_that_names_the_file(tmp_p
     with DirectCluster(tmp_path / "live") as cluster:
         for step in life()[:-1]:
             step(cluster)
-        files = {name: raw for name, raw in read_tree(cluster.folder).items() if not name.endswith(".tmp")}
+        files = {
+            name: raw[: int.from_bytes(raw[32:40], "little")] if "journal" in name else raw
+            for name, raw in read_tree(cluster.folder).items()
+            if not name.endswith((".tmp", ".spare", "reserve"))
+        }
         expected = cluster.tables()
     kinds = {re.sub(r".*/|-\d.*", "", name) for name in files}
     assert kinds == {"snapshot", "journal", "restore", "catalog", "embedps-manifest", "table"}
@@ -236,6 +247,9 @@ def test_any_flipped_byte_or_missing_file_is_data_loss_that_names_the_file(tmp_p
                 path.unlink()
             else:
                 flip_byte(path, offset, 1 << random.integers(8))
+                if "journal" in name and 32 <= offset < 112:
+                    # The mark is there twice.
+                    flip_byte(path, 32 + (offset + 8) % 80)
             # A checkpoint exists only while its manifest does.
             gone = offset is None and path.name == "embedps-manifest"
             with pytest.raises(embedps.NotFound if gone else embedps.DataLoss, match=re.escape(str(path))):

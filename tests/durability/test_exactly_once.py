@@ -1,4 +1,4 @@
-"""Lost replies, late requests and retries, over real gRPC."""
+"""Lost replies, late requests and retries, over every transport."""
 
 import threading
 from contextlib import closing
@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import embedps
+from embedps_server.shard.rows_service import _ReplyBuffer
 from embedps_server.store import sessions
+from tests.support.clients import TRANSPORTS
 from tests.support.lossy_proxy import LossyProxy
 from tests.support.servers import Servers
 from tests.support.sums import DIM, IDS, add, sums, sums_table
@@ -17,7 +19,7 @@ from tests.support.waiting import wait_until
 FIRST_HALF, SECOND_HALF = np.split(IDS, 2)
 
 
-@pytest.fixture(params=["auto", "grpc"])
+@pytest.fixture(params=TRANSPORTS)
 def lossy(request):
     """One shard behind a proxy. Afterwards, `lossy.lose(then)` makes it lose its next reply."""
     proxies = []
@@ -29,9 +31,16 @@ def lossy(request):
     with (
         Servers(shards=1, proxy=proxy) as servers,
         closing(proxies[0]),
+        closing(LossyProxy(f"127.0.0.1:{servers.shards[0]._rows.socket_offer.port}")) as for_sockets,
         embedps.connect(servers.address, transport=request.param, timeout=8) as client,
     ):
-        assert client.status().shards[0].transport == {"auto": "shared memory", "grpc": "grpc"}[request.param]
+        proxies.append(for_sockets)
+        servers.shards[0]._rows.socket_offer.port = int(for_sockets.address.rpartition(":")[2])
+        assert client.status().shards[0].transport == request.param.replace("auto", "shared memory")
+
+        def cut():
+            for each in proxies:
+                each.cut()
 
         def lose(then):
             service = servers.shards[0]._rows
@@ -39,13 +48,14 @@ def lossy(request):
             def serve_unheard(*arguments):
                 del service._serve
                 reply = service._serve(*arguments)
-                proxies[0].lose_replies()
+                for each in proxies:
+                    each.lose_replies()
                 threading.Thread(target=then).start()
                 return reply
 
             service._serve = serve_unheard
 
-        yield SimpleNamespace(servers=servers, client=client, lose=lose, cut=proxies[0].cut)
+        yield SimpleNamespace(servers=servers, client=client, lose=lose, cut=cut)
 
 
 def test_a_call_whose_reply_is_lost_applies_once_and_gets_the_first_outcome(lossy):
@@ -126,7 +136,7 @@ def test_a_late_or_repeated_request_changes_neither_rows_nor_a_buffer_in_use(ser
     assert (len(old), sums(table)) == (4, [3])
 
 
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_request_that_arrives_after_its_retry_is_not_applied(servers, transport):
     service, arrived = servers.shards[0]._rows, []
 
@@ -173,10 +183,11 @@ def test_a_forgotten_client_in_doubt_is_told_so_and_an_idle_one_carries_on(
     table, idle = sums_table(impatient), sums_table(client)
     lookup = table.lookup(IDS)
     idle.lookup(IDS)
-    servers.stop_shard(1)
-    with pytest.raises(embedps.Unavailable) as failure:
-        add(table, 1, lookup)
-    servers.start_shard(1)
+    with pytest.MonkeyPatch.context() as patch:
+        # The second shard applies the push, and never manages to say so.
+        patch.setattr(servers.shards[1]._rows, "_metrics", None)
+        with pytest.raises(embedps.Unavailable) as failure:
+            add(table, 1, lookup)
     for _ in range(2):
         with embedps.connect(servers.address) as newcomer:
             sums_table(newcomer).lookup(IDS)
@@ -184,15 +195,29 @@ def test_a_forgotten_client_in_doubt_is_told_so_and_an_idle_one_carries_on(
 
     with pytest.raises(embedps.OutcomeUnknown, match="shard 1"):
         failure.value.retry()
-    assert (sums(table, FIRST_HALF), sums(table, SECOND_HALF)) == ([1], [0])
+    assert (sums(table, FIRST_HALF), sums(table, SECOND_HALF)) == ([1], [1])
     add(idle, 10)
     add(table, 100)
-    assert (sums(table, FIRST_HALF), sums(table, SECOND_HALF)) == ([111], [110])
+    assert (sums(table, FIRST_HALF), sums(table, SECOND_HALF)) == ([111], [111])
+
+
+@pytest.mark.parametrize("step", ["allocate", "pack"])
+def test_a_reply_that_runs_out_of_memory_is_asked_for_again(servers, client, monkeypatch, step):
+    table = sums_table(client)
+    lookup, failures, sound = table.lookup(IDS), [MemoryError()] * 2, getattr(_ReplyBuffer, step)
+
+    def fail_at_first(*arguments):
+        if failures:
+            raise failures.pop()
+        return sound(*arguments)
+
+    monkeypatch.setattr(_ReplyBuffer, step, fail_at_first)
+    assert (add(table, 1, lookup).applied, sums(table), failures) == (len(IDS), [1], [])
 
 
 def test_confirmed_calls_take_no_memory(servers, client):
     table = sums_table(client)
     for _ in range(20):
         add(table, 1)
-    (session,) = servers.shards[0]._shard.state.sessions.stored()
+    (session,) = servers.shards[0]._shard.guarded.state.sessions.active.values()
     assert len(session.outcomes) == 1

@@ -12,7 +12,6 @@ from xxhash import xxh64_intdigest
 
 import embedps
 from embedps import init
-from embedps_server.store.calls import CALLS
 from tests.support.placement import draws, mix64
 from tests.support.servers import Servers
 from tests.support.stored_files import contents, frames
@@ -24,8 +23,8 @@ IDS = [0, -1, 1, 12345, 2**63 - 1, -(2**63)]
 
 def test_the_golden_journals_hold_every_kind_of_record():
     journals = GOLDEN.glob("data/shard-0/journal-*")
-    kinds = {kind for path in journals for kind, _, _ in frames(path, b"JRNL", int(path.name[-8:]))}
-    assert kinds == {call.kind for call in CALLS if call.kind} | {16, 17, 18}
+    kinds = {kind for path in journals for kind, _, _ in frames(path, b"JRNL", int(path.name[-8:]), 1)}
+    assert kinds == {1, 2, 3, 4, 5, 16, 17, 18}
 
 
 def test_a_version_1_data_folder_recovers_to_the_same_bits(tmp_path):

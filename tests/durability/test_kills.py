@@ -11,6 +11,7 @@ import pytest
 import embedps
 from embedps_server import LocalCluster
 from tests.durability import chaos
+from tests.support.clients import TRANSPORTS
 from tests.support.stored_files import contents
 from tests.support.sums import IDS, add, sums, sums_table
 
@@ -33,7 +34,7 @@ def test_every_row_ends_at_the_acknowledged_sum(doomed, survivor):
     counts = chaos.run(doomed.address, kills=3)
     assert (counts["shard kills"], counts["coordinator kills"]) == (2, 1)
     assert (counts["trainer errors"], counts["wrong rows"]) == (0, 0)
-    assert all(counts[f"pushes acknowledged, transport {name}"] for name in ("auto", "grpc"))
+    assert all(counts[f"pushes acknowledged, transport {name}"] for name in TRANSPORTS)
 
 
 def train_with_adam(client, at_step=lambda step: None):
@@ -51,6 +52,7 @@ def train_with_adam(client, at_step=lambda step: None):
     return reported, (stats.hits, stats.misses, stats.evictions, stats.stale_gradients)
 
 
+@pytest.mark.slow
 def test_training_with_kills_ends_bit_for_bit_where_an_undisturbed_run_does(
     doomed, survivor, servers, client
 ):
@@ -79,7 +81,7 @@ def test_training_with_kills_ends_bit_for_bit_where_an_undisturbed_run_does(
     assert contents(survivor, doomed.data_dir / "checkpoints") == contents(client, servers.checkpoint_dir)
 
 
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_frozen_shard_is_named_by_the_timeout_and_the_call_counts_once(doomed, survivor, transport):
     add(sums_table(survivor), 1)
     with embedps.connect(doomed.address, timeout=2, transport=transport) as client:

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 
 import embedps
-from embedps_server.durability import disk, journal
-from embedps_server.service import operations
-from embedps_server.service.coordinator_server import CoordinatorServer
-from embedps_server.service.shard_server import ShardServer
+from embedps_server.coordinator import operations
+from embedps_server.coordinator.server import CoordinatorServer
+from embedps_server.machine.disk import Disk
+from embedps_server.machine.machine import Machine
+from embedps_server.shard import snapshots
+from embedps_server.shard.server import ShardServer
 from tests.support.servers import Servers
-from tests.support.stored_files import contents, flip_byte, set_version
+from tests.support.stored_files import contents, flip_byte, journal_records, set_version
 from tests.support.sums import DIM, IDS, add, sums, sums_table
-from tests.support.waiting import wait_until
-from tests.support.watched_disk import read_tree
+from tests.support.watched_disk import WatchedDisk, read_tree
 
 
 def folder_bytes(folder):
@@ -39,7 +40,7 @@ def test_a_cluster_on_an_existing_folder_has_every_table_as_it_was(tmp_path, dur
                 [(t.spec, t.stats().hits) for t in client.tables()],
             )
         servers.stop_shard(0, snapshot=False)
-    assert [path.stat().st_size for path in tmp_path.glob("shard-1/journal-*")] == [32]
+    assert [list(journal_records(path)) for path in tmp_path.glob("shard-1/journal-*")] == [[]]
     with Servers(data_dir=tmp_path) as servers, embedps.connect(servers.address) as client:
         found = contents(client, servers.checkpoint_dir), [(t.spec, t.stats().hits) for t in client.tables()]
     assert found == expected
@@ -70,15 +71,17 @@ def test_another_shard_count_or_durability_is_refused_with_the_way_to_do_it(tmp_
     assert read_tree(tmp_path) == before
 
 
-def test_a_folder_in_use_is_refused(servers, client, monkeypatch):
-    monkeypatch.setattr(disk, "_LOCK_PATIENCE", 0)
+def test_a_folder_in_use_is_refused(servers, client):
     add(table := sums_table(client), 1)
     for server, config in (
         (ShardServer, servers.shard_configs[0]),
         (CoordinatorServer, servers.coordinator_config),
     ):
         with pytest.raises(embedps.InvalidArgument, match=re.escape(f"{config.folder} is in use")):
-            server(dataclasses.replace(config, listener=dataclasses.replace(config.listener, port=0)))
+            server(
+                dataclasses.replace(config, listener=dataclasses.replace(config.listener, port=0)),
+                machine=Machine(disk=WatchedDisk()),
+            )
     assert sums(table) == [1]
 
 
@@ -87,9 +90,9 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, name):
     with Servers(data_dir=tmp_path) as servers, embedps.connect(servers.address) as client:
         sums_table(client)
     (path,) = tmp_path.glob(name)
-    set_version(path, 2)
+    set_version(path, 3)
     before = read_tree(tmp_path)
-    with pytest.raises(embedps.InvalidArgument, match=re.escape(f"{path} has format version 2")):
+    with pytest.raises(embedps.InvalidArgument, match=re.escape(f"{path} has format version 3")):
         Servers(data_dir=tmp_path)
     assert read_tree(tmp_path) == before
 
@@ -153,6 +156,7 @@ def test_a_repair_sets_damaged_files_aside(servers, client):
     servers.stop_shard(0, snapshot=False)
     flip_byte(servers.data_dir / "shard-0/journal-00000001", 5000)
     damaged = read_tree(servers.data_dir / "shard-0")
+    del damaged["reserve"]
     servers.start_shard(0)
     with pytest.raises(embedps.DataLoss, match="journal-00000001 is damaged"):
         sums(table)
@@ -162,6 +166,9 @@ def test_a_repair_sets_damaged_files_aside(servers, client):
 
 
 def test_a_shard_that_comes_back_without_the_last_change_is_sent_it_again(servers, client, monkeypatch):
+    monkeypatch.setattr(operations, "RECHECK_SECONDS", 0.1)
+    servers.stop_coordinator()
+    servers.start_coordinator()
     add(table := sums_table(client), 1)
     path = servers.data_dir / "shard-0/journal-00000001"
     on_disk = path.read_bytes()
@@ -169,7 +176,6 @@ def test_a_shard_that_comes_back_without_the_last_change_is_sent_it_again(server
     servers.stop_shard(0, snapshot=False)
     path.write_bytes(on_disk)
     servers.start_shard(0)
-    monkeypatch.setattr(operations, "RECHECK_SECONDS", 0.1)
     assert sums(copy) == [1]
 
 
@@ -193,25 +199,29 @@ def test_without_durability_a_restart_is_data_loss_until_a_restore_or_a_drop():
         assert not list(servers.data_dir.glob("shard-*/*"))
 
 
-def test_disk_use_stays_within_a_multiple_of_the_state(monkeypatch):
-    monkeypatch.setattr(journal, "MIN_JOURNAL_BYTES", 1 << 20)
-    monkeypatch.setattr(journal, "_LEAST_SPARE_BYTES", 1 << 20)
-    with Servers(shards=1) as servers, embedps.connect(servers.address) as client:
-        table, random = client.create_table("t", DIM, 20_000), np.random.default_rng(0)
-        folder, shard, most = servers.data_dir / "shard-0", servers.shards[0]._shard, 0
-        rename = disk.rename
+def test_disk_use_stays_within_a_multiple_of_the_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshots, "MIN_JOURNAL_BYTES", 1 << 20)
+    folder, most = tmp_path / "shard-0", 0
 
-        def measure_and_rename(*paths):
+    class MeasuringDisk(Disk):
+        def rename(self, source, target):
             # The fullest moment: the new snapshot is written and nothing old is removed yet.
             nonlocal most
             most = max(most, folder_bytes(folder))
-            rename(*paths)
+            super().rename(source, target)
+
+    with (
+        Servers(shards=1, data_dir=tmp_path, disk=MeasuringDisk()) as servers,
+        embedps.connect(servers.address) as client,
+    ):
+        table, random = client.create_table("t", DIM, 20_000), np.random.default_rng(0)
+        shard = servers.shards[0]._shard
 
         def settle():
-            with shard._exclusive():
-                shard.journal.wait()
+            with shard.guarded.locked():
+                pass
+            shard._machine.threads.wait(lambda: shard.storage.snapshots.idle, 30)
 
-        monkeypatch.setattr(disk, "rename", measure_and_rename)
         for _ in range(200):
             table.push_gradient(table.lookup(random.integers(1 << 40, size=4000)), np.ones((4000, DIM)))
             settle()
@@ -219,4 +229,6 @@ def test_disk_use_stays_within_a_multiple_of_the_state(monkeypatch):
         assert most <= 4 * table.stats().bytes
 
         client.drop_table("t")
-        wait_until(lambda: settle() or folder_bytes(folder) < 10_000)
+        settle()
+        assert folder_bytes(folder) - (folder / "reserve").stat().st_size < 10_000
+        assert folder_bytes(folder) < 300_000

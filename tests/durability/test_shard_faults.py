@@ -11,27 +11,15 @@ import pytest
 
 import embedps
 from embedps.v1.shard_pb2 import Ticket
-from embedps_server.durability import disk
-from embedps_server.durability.turns import Turns
+from embedps_server.shard.newest_caller_lock import NewestCallerLock
 from embedps_server.store import sessions
 from embedps_server.store.calls import Lookup, Push, Put
 from embedps_server.store.table import Table
 from tests.support.direct_cluster import DIM, DirectCluster, small_spec
-from tests.support.watched_disk import read_tree
+from tests.support.stepped import Halted
+from tests.support.watched_disk import WatchedDisk, read_tree
 
 IDS, ONES = range(4), np.ones((4, DIM))
-
-
-class Halted(BaseException):
-    pass
-
-
-@pytest.fixture
-def _halting_raises(monkeypatch):
-    def halt(_code):
-        raise Halted
-
-    monkeypatch.setattr(os, "_exit", halt)
 
 
 def filled(folder, durability="journal"):
@@ -49,11 +37,10 @@ def fail(error):
     return raiser
 
 
-@pytest.mark.usefixtures("_halting_raises")
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
     [
-        (os, "fsync", OSError(errno.EIO, "Input/output error")),
+        (WatchedDisk, "sync", OSError(errno.EIO, "Input/output error")),
         *[(Table, name, MemoryError()) for name in ("accept", "step")],
     ],
 )
@@ -68,11 +55,10 @@ def test_a_failed_fsync_or_apply_stops_the_shard_and_the_retry_counts_once(tmp_p
         assert (cluster.serve(2, Push, 0, "a", IDS, ONES), cluster.tables()) == (reply, expected)
 
 
-@pytest.mark.usefixtures("_halting_raises")
 def test_a_failed_append_that_cannot_be_undone_stops_the_shard(tmp_path):
     with filled(tmp_path) as cluster, pytest.MonkeyPatch.context() as patch:
         for name in ("write", "truncate"):
-            patch.setattr(disk, name, fail(OSError(errno.EIO, "Input/output error")))
+            patch.setattr(WatchedDisk, name, fail(OSError(errno.EIO, "Input/output error")))
         with pytest.raises(Halted):
             cluster.serve(2, Push, 0, "a", IDS, ONES)
 
@@ -97,7 +83,7 @@ def test_a_late_call_between_the_steps_of_a_restore_loses_nothing(tmp_path, dura
 
         def with_a_late_call(method, request, patience):
             work = call(method, request, patience)
-            if method == "Stage":
+            if method == "Stage" and not request.decided:
                 aborted = type(request).FromString(request.SerializeToString())
                 aborted.id ^= 1
                 getattr(cluster.shards[0], late)(earlier if late == "commit" else aborted)
@@ -117,27 +103,27 @@ def test_a_restore_that_outlasts_the_stop_leaves_the_folder_alone(tmp_path):
     with filled(tmp_path) as cluster:
         cluster.change("save", "create_checkpoint", name="saved")
         before, shard = read_tree(tmp_path), cluster.shards[0]
-        load = shard.parts.load
+        load = shard._parts.load
 
         def stop_while_loading(*arguments):
             cluster.shards = cluster.shards[1:]
             shard.close(snapshot=False)
             return load(*arguments)
 
-        shard.parts.load = stop_while_loading
+        shard._parts.load = stop_while_loading
         with pytest.raises(embedps.Unavailable, match="stopping"):
             cluster.change("restore", "restore_checkpoint", name="saved")
     assert read_tree(tmp_path) == before
 
 
 def test_only_the_newest_control_call_waits():
-    turns, ran = Turns(), threading.Event()
+    lock, ran = NewestCallerLock(), threading.Event()
 
     def call():
-        with turns.take():
+        with lock.held():
             ran.set()
 
-    with ThreadPoolExecutor(10) as threads, turns.take():
+    with ThreadPoolExecutor(10) as threads, lock.held():
         ended = as_completed([threads.submit(call) for _ in range(10)], timeout=30)
         assert [type(next(ended).exception()) for _ in range(9)] == [embedps.Unavailable] * 9
         assert not ran.is_set()
@@ -146,25 +132,45 @@ def test_only_the_newest_control_call_waits():
 
 def test_a_file_in_another_files_place_is_noticed(tmp_path):
     with filled(tmp_path) as cluster:
-        shard = cluster.shards[0]
         old = (tmp_path / "shard-0/snapshot-00000001").read_bytes()
-        shard.journal.snapshot(shard.state)
+        cluster.begin_snapshot()
+        cluster.threads.settle()
     (tmp_path / "shard-0/snapshot-00000002").write_bytes(old)
     with DirectCluster(tmp_path) as cluster, pytest.raises(embedps.DataLoss, match="snapshot-00000002"):
         cluster.tables()
 
 
-def test_the_memory_for_repeats_is_bounded_and_never_lets_a_call_in_twice():
-    memory = sessions.Sessions()
-    small, large = (sessions.Outcome(1, [0], np.zeros(count, np.int64)) for count in (0, 1 << 20))
-    for session in range(sessions.MAX_SESSIONS + 1):
+def test_a_client_that_never_confirms_pays_for_that_by_itself():
+    memory, evicting = sessions.Sessions(), sessions.Outcome("Lookup", [0], np.zeros(20_000, np.int64))
+    for session in range(100):
         memory.register(session)
-    assert len(memory.stored()) == sessions.MAX_SESSIONS
+        memory.remember(Ticket(session=session, sequence=1), evicting)
+    for sequence in range(2, 1000):
+        memory.remember(Ticket(session=0, sequence=sequence, lowest_pending=1), evicting)
+    assert all(memory.recall(Ticket(session=session, sequence=1)) is evicting for session in range(1, 100))
     with pytest.raises(embedps.OutcomeUnknown):
         memory.recall(Ticket(session=0, sequence=1))
 
+
+def test_the_memory_for_repeats_is_bounded_and_never_lets_a_call_in_twice():
+    memory = sessions.Sessions()
+    small, large = (sessions.Outcome("Lookup", [0], np.zeros(count, np.int64)) for count in (0, 1 << 20))
+    for session in range(sessions.MAX_SESSIONS + 1):
+        memory.register(session)
+        memory.remember(Ticket(session=session, sequence=1), small)
+    assert len(memory.active) == sessions.MAX_SESSIONS
+    with pytest.raises(embedps.OutcomeUnknown):
+        memory.recall(Ticket(session=0, sequence=1))
+    assert memory.recall(Ticket(session=0, sequence=2)) is None
+    for session in range(1 << 20, (1 << 20) + sessions.MAX_RETIRED_SESSIONS + sessions.MAX_SESSIONS):
+        memory.register(session)
+    assert (len(memory.retired), memory.bytes) == (sessions.MAX_RETIRED_SESSIONS, 0)
+    with pytest.raises(embedps.OutcomeUnknown):
+        memory.recall(Ticket(session=0, sequence=2))
+
     # Clients that never confirm a reply.
     for session, outcome, calls in ((1, small, sessions.MAX_OUTCOMES_PER_SESSION + 10), (2, large, 20)):
+        memory.register(session)
         for sequence in range(1, calls + 1):
             memory.remember(Ticket(session=session, sequence=sequence), outcome)
             assert memory.bytes <= sessions.MAX_OUTCOME_BYTES
@@ -173,4 +179,4 @@ def test_the_memory_for_repeats_is_bounded_and_never_lets_a_call_in_twice():
             memory.recall(Ticket(session=session, sequence=10))
 
     memory.remember(Ticket(session=2, sequence=21, lowest_pending=21), small)
-    assert memory.bytes == small.bytes
+    assert memory.active[2].bytes == small.bytes

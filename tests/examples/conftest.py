@@ -14,7 +14,7 @@ def client(cluster, monkeypatch):
         yield connected
         for table in connected.tables():
             connected.drop_table(table.name)
-            for checkpoint in connected.checkpoints():
-                if checkpoint.metadata.get("run") == table.name:
-                    connected.delete_checkpoint(checkpoint.name)
+        for checkpoint in connected.checkpoints():
+            if "file" in checkpoint.metadata:
+                connected.delete_checkpoint(checkpoint.name)
     torch.set_num_threads(threads)

@@ -1,4 +1,4 @@
-"""Made the `v1` folder beside it: `python -m tests.golden.make_v1 FOLDER`.
+"""Made the `v1` folder beside it: `python -m tests.golden.make_v1 FOLDER`, in a checkout of c64bf54.
 
 Those files stand for what users have on their disks. If a test fails on them, mend the code: never make
 them again.

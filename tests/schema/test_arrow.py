@@ -107,7 +107,7 @@ def test_unsupported_and_oversized_input_is_refused():
     for data, reason in [
         (pa.array([], deep), "levels"),
         (wide, "fields"),
-        (pa.array([1], pa.decimal128(5)), "decimal"),
+        (pa.array([1], pa.decimal128(5, 2)), "decimal"),
         ([1, 2], "Arrow table"),
     ]:
         with pytest.raises(InvalidArgument, match=reason):

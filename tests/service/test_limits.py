@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import embedps
-from embedps._spec import spec_to_message
-from embedps._transport.channel import open_channel
+from embedps._core.spec import spec_to_message
+from embedps._wire.channel import open_channel
 from embedps.v1 import coordinator_pb2, shard_pb2, shard_pb2_grpc
-from embedps_server.durability.shard import Shard
-from embedps_server.service.hosting import MAX_CALLS_IN_FLIGHT
-from embedps_server.service.rows_service import MAX_CHUNKED_CALLS
+from embedps_server.rpc.hosting import MAX_CALLS_IN_FLIGHT
+from embedps_server.shard.rows_service import MAX_CHUNKED_CALLS
+from embedps_server.shard.shard import Shard
 from tests.support.servers import Servers
 from tests.support.waiting import wait_until
 

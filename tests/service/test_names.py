@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import embedps
-from embedps._spec import spec_to_message
+from embedps._core.spec import spec_to_message
 from embedps.v1 import coordinator_pb2 as messages
 from tests.support.servers import Servers
 
@@ -91,6 +91,14 @@ def test_metrics_count_per_shard_and_table_whatever_its_name(servers):
     lookups = {"shard": "0", "method": "Lookup"}
     assert first("call_seconds_count", **lookups) == first("call_seconds_bucket", **lookups, le="+Inf") == 16
     assert first("call_ids_total", **lookups) == 7 * len(ODD)
+    assert first("table_overflows_total", shard="0", table=ODD[0]) == 0
+    assert first("call_seconds_created", **lookups) is None
+    served = servers.client.status().shards[0].methods["Lookup"]
+    assert (served.calls, served.ids, served.seconds) == (
+        16,
+        7 * len(ODD),
+        first("call_seconds_sum", **lookups),
+    )
     assert first("memory_budget_bytes", shard="0") == 1 << 30
 
     servers.client.drop_table(ODD[0])

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import embedps
-from tests.support.clients import tidy_client
+from tests.support.clients import TRANSPORTS, tidy_client
 
 SECONDS = float(os.environ.get("EMBEDPS_SOAK_SECONDS", "9"))
 TRAINERS = 31
@@ -20,7 +20,7 @@ SUMMED_IDS, EXPORTED_IDS, DIM = 5000, 400_000, 64
 def train(address, number, start, stop):
     """Adds to shared sums, and churns a full table. Returns what it added, and when each step ended."""
     random, added, times = np.random.default_rng(number), np.zeros(SUMMED_IDS), []
-    with embedps.connect(address, transport=("auto", "grpc")[number % 2]) as client:
+    with embedps.connect(address, transport=TRANSPORTS[number % 3]) as client:
         features = client.features({name: embedps.Feature(name) for name in ("sums", "churn", "exported")})
         gradients = dict.fromkeys(("sums", "churn", "exported"), np.full((256, DIM), -1, np.float32))
         start.wait(60)
@@ -54,6 +54,7 @@ def client(cluster):
 
 
 @pytest.mark.timeout(SECONDS + 240)
+@pytest.mark.slow
 def test_no_error_no_starved_client_and_flat_memory(client):
     options = {"optimizer": embedps.optim.SGD(1), "initializer": "zeros"}
     sums = client.create_table("sums", DIM, index_num=SUMMED_IDS, **options)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import embedps
-from embedps_server.cluster.addresses import split_address
-from embedps_server.service.config import Security
+from embedps_server.config import Security
+from embedps_server.machine.addresses import split_address
 from tests.support.cli import psctl_at
 from tests.support.servers import Servers
 
@@ -55,6 +55,15 @@ def test_training_a_checkpoint_and_psctl_work_over_tls(servers):
     assert got.stdout == "5\t-2.0 -2.0\n"
     psctl("status", "--ca-file", servers.cert, expect=4)
     assert "--ca-file" in psctl("status", "--timeout", 0.3, EMBEDPS_TOKEN="token", expect=3).stderr
+
+
+def test_no_row_travels_on_a_plain_socket(servers, monkeypatch):
+    monkeypatch.setattr("embedps._transport.segments.segment_name", lambda number: "on another host")
+    with embedps.connect(servers.address, token="token", ca_file=servers.cert) as client:
+        assert {shard.transport for shard in client.status().shards} == {"grpc"}
+        assert [link._open_socket(30).port for link in client._connection.links] == [0, 0]
+    with pytest.raises(embedps.InvalidArgument, match="not encrypted"):
+        embedps.connect(servers.address, ca_file=servers.cert, transport="socket")
 
 
 def test_every_port_presents_the_certificate(servers):

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import embedps
 import embedps.v1
-from embedps._transport.channel import open_channel
+from embedps._wire.channel import open_channel
 from embedps_server import LocalCluster
 from tests.support.cli import psctl_at
 
@@ -72,7 +72,8 @@ def test_every_call_but_health_is_refused_without_the_right_token(guarded):
                 assert codes == {grpc.StatusCode.UNAUTHENTICATED}, f"{method.full_name} at {address}"
             health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
             assert health.status == health_pb2.HealthCheckResponse.SERVING
-    assert seen == {HEALTH, *declared}
+    # test_joined_nodes.py has these two, which take the join token.
+    assert seen == {HEALTH, *declared} - {"embedps.v1.Head", "embedps.v1.Node"}
     assert guarded.client.status() == before
 
 

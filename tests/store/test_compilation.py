@@ -3,7 +3,7 @@ import sys
 from numba.core.dispatcher import Dispatcher
 
 import embedps.testing  # noqa: F401
-import embedps_server.service.shard_server  # noqa: F401
+import embedps_server.shard.server  # noqa: F401
 
 
 def test_no_kernel_can_compile_during_a_request():

@@ -1,8 +1,13 @@
 import lzma
+from random import Random, SystemRandom
 
 import numpy as np
 import pytest
 
+from embedps_server.store.state import ShardState
+from embedps_server.store.table import Table
+from embedps_server.store.table_share import TableShare
+from tests.support.placement import unmix64
 from tests.support.store import Store
 
 
@@ -26,7 +31,7 @@ def test_real_traces_give_the_counts_of_an_exact_lru(test_data, trace, batch, hi
 
 def longest_probe(store):
     """The most buckets that the search for an absent id can visit."""
-    last_visited = np.flatnonzero(store.table.directory._buckets["passed"] == 0)
+    last_visited = np.flatnonzero(store.table.directory.index.buckets["passed"] == 0)
     return int(np.diff(last_visited).max())
 
 
@@ -59,21 +64,24 @@ def test_a_forgotten_sighting_never_admits_an_id_early():
     assert store.order() == [199_999]
 
 
-def unmixed(bits):
-    """The id that SplitMix64's finalizer turns into these bits."""
-    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
-        bits = (bits ^ bits >> shift ^ bits >> 2 * shift) * pow(factor, -1, 2**64) % 2**64
-    return bits - 2**64 * (bits >= 2**63)
-
-
 def test_ids_that_share_their_bucket_and_tag_keep_their_own_rows():
     store = Store(1, capacity=100)
     # The last bucket, so that they also spill over the table's end.
-    ids = [unmixed(number << 40 | 0xFFFFFFFF) for number in range(300)]
+    ids = [unmix64(number << 40 | 0xFFFFFFFF) for number in range(300)]
     for start in range(0, 300, 20):
         store.put(ids[start : start + 20], range(start + 1, start + 21))
         resident = range(max(start - 80, 0), start + 20)
         assert store.read(ids).tolist() == [[i + 1 if i in resident else 0] for i in range(300)]
-    assert store.table.directory._buckets["passed"][-1] > 50
+    assert store.table.directory.index.buckets["passed"][-1] > 50
     assert store.erase(ids) == 100
-    assert not store.table.directory._buckets["passed"].any()
+    assert not store.table.directory.index.buckets["passed"].any()
+
+
+def test_ids_chosen_to_collide_do_not_in_a_shard_whose_seed_they_do_not_know():
+    ids = [unmix64(number << 32 | 12345) for number in range(2000)]
+    homes = [ShardState.empty(1, 0, 1, 0, SystemRandom()).home for _ in range(2)]
+    assert homes[0].hash_seed != homes[1].hash_seed
+    store = Store(1, capacity=len(ids))
+    store.table = Table(TableShare(store.table.info, ShardState.empty(1, 0, 1, 0, Random(0)).home))
+    store.train(ids)
+    assert longest_probe(store) < 10

@@ -1,20 +1,25 @@
 """Real shards and the coordinator's real logic, joined by function calls: no gRPC, no processes."""
 
+import dataclasses
+
 import numpy as np
 
-from embedps._spec import TableSpec, default_seed, spec_to_message
+from embedps._core.spec import TableSpec, default_seed, spec_to_message
 from embedps._wire.records import layouts_for
 from embedps.init import Uniform
 from embedps.optim import Adam
 from embedps.v1 import coordinator_pb2, shard_pb2
 from embedps.v1.control_pb2 import Work
-from embedps_server.durability.locations import location_of
-from embedps_server.durability.manifests import Manifests
-from embedps_server.durability.shard import Shard
-from embedps_server.service.changes import Changes
-from embedps_server.service.config import CoordinatorConfig, Listener, ShardAddress, ShardConfig
-from embedps_server.service.transactions import Transactions, by_name
+from embedps_server.checkpoint.locations import location_of
+from embedps_server.checkpoint.manifests import Manifests
+from embedps_server.config import CoordinatorConfig, Listener, ShardAddress, ShardConfig
+from embedps_server.coordinator.changes import Changes
+from embedps_server.coordinator.edit import by_name
+from embedps_server.coordinator.transactions import Transactions
+from embedps_server.rpc.hosting import unanswered_on_failure
+from embedps_server.shard.shard import Shard
 from embedps_server.store.image import header_of
+from tests.support.stepped import stepped_machine
 
 SHARDS, DIM = 2, 3
 # Shard `s` owns the ids from 100 * s to 100 * s + 99.
@@ -32,7 +37,7 @@ _REQUESTS = {
 }
 
 
-def small_spec(name, admit_after=1):
+def small_spec(name, **changes):
     spec = TableSpec(
         name=name,
         value_shape=(DIM,),
@@ -43,28 +48,33 @@ def small_spec(name, admit_after=1):
         index_num=IDS_PER_SHARD * SHARDS,
         key_dtype="int64",
         value_dtype="float32",
-        admit_after=admit_after,
+        admit_after=1,
         trainable=True,
         export_history=None,
     )
-    return spec_to_message(spec)
+    return spec_to_message(dataclasses.replace(spec, **changes))
 
 
 class DirectCluster:
-    """It stands in for the coordinator's `ShardGroup` too. Closing takes no snapshot, like a kill."""
+    """It stands in for the coordinator's `Shards` too. Closing takes no snapshot, like a kill."""
 
-    def __init__(self, folder, durability="journal", sessions=None):
+    progress = 0
+
+    def __init__(self, folder, durability="journal", sessions=None, disk=None, shards=SHARDS, budget=1 << 30):
         self.folder, self.sessions = folder, dict(sessions or {})
+        self.machine = machine = stepped_machine(disk)
+        self.threads, self._budget = machine.threads, budget
         shared = {"checkpoint_dir": str(folder / "checkpoints"), "durability": durability}
-        config = CoordinatorConfig(_NOWHERE, folder / "coordinator", (ShardAddress(""),) * SHARDS, **shared)
-        config.folder.mkdir(parents=True, exist_ok=True)
-        self.transactions = Transactions(config, self)
-        self.manifests = Manifests(location_of(config.checkpoint_dir, config.folder))
-        self._changes = Changes(self.transactions, self, self.manifests)
-        self.shards = [
-            Shard(ShardConfig(index, SHARDS, _NOWHERE, folder / f"shard-{index}", **shared), 1 << 30)
-            for index in range(SHARDS)
+        config = CoordinatorConfig(_NOWHERE, folder / "coordinator", (ShardAddress(""),) * shards, **shared)
+        machine.disk.make_folder(config.folder)
+        self.transactions = Transactions(config, self, machine)
+        self.manifests = Manifests(location_of(config.checkpoint_dir, config.folder, machine.disk))
+        self._changes = Changes(self.transactions, self, self.manifests, machine)
+        self._configs = [
+            ShardConfig(index, shards, _NOWHERE, folder / f"shard-{index}", **shared)
+            for index in range(shards)
         ]
+        self.shards = [Shard(config, budget, machine) for config in self._configs]
         # Every (method, request) that the coordinator sent.
         self.sent = []
 
@@ -72,11 +82,26 @@ class DirectCluster:
         return self
 
     def __exit__(self, *_):
-        for shard in self.shards:
-            shard.close(snapshot=False)
+        self.close()
+
+    def close(self, snapshot=False):
+        while self.shards:
+            self.shards.pop().close(snapshot)
+
+    def restart_shard(self, index):
+        self.shards[index].close(snapshot=False)
+        self.start_shard(index)
+
+    def start_shard(self, index):
+        self.shards[index] = Shard(self._configs[index], self._budget, self.machine)
+
+    def begin_snapshot(self, shard=0):
+        """`threads.step` and `threads.settle` take it further."""
+        self.shards[shard].storage.snapshots.request()
+        self.threads.step()
 
     def statuses(self):
-        return [shard_pb2.ShardStatus(cluster=shard.state and shard.state.cluster) for shard in self.shards]
+        return [shard.status() for shard in self.shards]
 
     def call(self, method, request, patience):
         self.sent.append((method, type(request).FromString(request.SerializeToString())))
@@ -87,44 +112,60 @@ class DirectCluster:
         request = _REQUESTS[method](attempt=coordinator_pb2.Attempt(id=attempt_id), **fields)
         if self.transactions.finished(request.attempt) is None:
             getattr(self._changes, method)(request)
-        self.transactions.settle(0)
+        else:
+            self.transactions.commit_on_shards(0)
 
     def register(self, shard):
         self.sessions[shard] = self.shards[shard].register(self.transactions.catalog.latest.cluster).session
 
     def serve(self, sequence, kind, shard, table, ids=(), rows=None):
         """One call for rows, with `ids` counted from the shard's first. Returns the reply's columns."""
-        latest, request = self.transactions.catalog.latest, kind.request_type()
-        info, call = by_name(latest.tables, table), request.call
-        call.cluster, call.epoch, call.shard = latest.cluster, 1, shard
-        call.tables.append(info.incarnation)
-        call.revisions.append(info.revision)
-        call.ticket.session, call.ticket.sequence = self.sessions[shard], sequence
-        columns = [] if kind.method == "Clear" else [[len(ids)], np.add(ids, IDS_PER_SHARD * shard)]
+        request, columns = kind.request_type(), {}
+        if kind.method != "Clear":
+            columns = {"ids:lengths": [len(ids)], "ids:values": np.add(ids, IDS_PER_SHARD * shard)}
         if kind.method == "Lookup":
             request.training.append(len(ids))
-            columns += [[0], []]
+            columns |= {"reinit:lengths": [0], "reinit:values": []}
         elif rows is not None:
-            columns.append(np.ravel(rows))
-        plan = getattr(layouts_for([(DIM,)]), kind.method.lower()).request.plan(list(map(len, columns)))
-        data, replied = np.empty(plan.size, np.uint8), []
-        for target, column in zip(plan.place(data, call), columns, strict=True):
-            target[:] = column
+            columns["gradients" if kind.method == "Push" else "values"] = np.ravel(rows)
+        replied, _ = self.send(sequence, kind, shard, [table], request, columns)
+        return [column.tolist() for column in replied.values()]
+
+    def send(self, sequence, kind, shard, tables, request, columns):
+        """Fills in `request.call`. Returns the reply's columns by name, and its message."""
+        latest, call = self.transactions.catalog.latest, request.call
+        infos = [by_name(latest.tables, table) for table in tables]
+        call.Clear()
+        call.cluster, call.epoch, call.shard = latest.cluster, 1, shard
+        call.tables.extend(info.incarnation for info in infos)
+        call.revisions.extend(info.revision for info in infos)
+        call.ticket.session, call.ticket.sequence = self.sessions[shard], sequence
+        sizes = {name: len(column) for name, column in columns.items()}
+        plan = getattr(
+            layouts_for([tuple(info.spec.value_shape) for info in infos]), kind.method.lower()
+        ).request.plan(sizes)
+        data, replied = np.empty(plan.size, np.uint8), {}
+        request.MergeFromString(plan.description)
+        for name, target in plan.place(data).items():
+            target[:] = columns[name]
 
         def allocate(layout, sizes):
             its_plan = layout.plan(sizes)
-            replied.extend(its_plan.place(np.empty(its_plan.size, np.uint8), reply))
+            replied.update(its_plan.place(np.empty(its_plan.size, np.uint8)))
             return replied
 
         reply = shard_pb2.Reply()
         self.shards[shard].serve(kind, request, data, reply, allocate)
-        self.shards[shard].finish()
-        return [column.tolist() for column in replied]
+        with unanswered_on_failure("the call was served"):
+            self.shards[shard].finish()
+        return replied, reply
 
     def tables(self):
         """Everything about each table in the catalog, from the shards' memory. Raises if it is lost."""
         return {
-            info.spec.name: [_picture(shard._held().table(info.incarnation)) for shard in self.shards]
+            info.spec.name: [
+                _picture(shard.guarded.require().table(info.incarnation)) for shard in self.shards
+            ]
             for info in self.transactions.catalog.latest.tables
         }
 
@@ -134,4 +175,10 @@ def _picture(table):
     entries, erasures = table.directory.entries[slots], table.erasures
     arrays = [entries["id"], entries["born"], entries["changed"], table.values[slots], table.state[slots]]
     arrays += [*table.waiting.contents(), erasures.read(erasures.oldest, erasures.total)]
+    directory = table.directory
+    arrays += [
+        read(slots)
+        for read in (directory.policy.score_reader(), directory.ages and directory.ages.reader())
+        if read
+    ]
     return header_of(table), [array.tolist() for array in arrays]

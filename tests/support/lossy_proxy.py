@@ -11,6 +11,7 @@ class LossyProxy:
     def __init__(self, target):
         host, port = target.rsplit(":", 1)
         self._target, self._sockets, self._losing = (host, int(port)), [], False
+        self._forgotten = set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -27,12 +28,16 @@ class LossyProxy:
     def _pump(self, source, sink, replies):
         with contextlib.suppress(OSError), source:
             while data := source.recv(1 << 16):
-                if not (replies and self._losing):
+                if not (replies and self._losing) and source not in self._forgotten:
                     sink.sendall(data)
         _shut(sink)
 
     def lose_replies(self):
         self._losing = True
+
+    def forget(self):
+        """As a NAT does: the connections so far stay open and carry nothing. New ones work."""
+        self._forgotten.update(self._sockets)
 
     def cut(self):
         sockets, self._sockets = self._sockets, []

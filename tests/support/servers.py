@@ -5,10 +5,11 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from embedps_server.cluster.addresses import LOOPBACK, reserve_ports
-from embedps_server.service.config import CoordinatorConfig, Listener, Security, ShardAddress, ShardConfig
-from embedps_server.service.coordinator_server import CoordinatorServer
-from embedps_server.service.shard_server import ShardServer
+from embedps_server.config import CoordinatorConfig, Listener, Security, ShardAddress, ShardConfig
+from embedps_server.coordinator.server import CoordinatorServer
+from embedps_server.machine.addresses import LOOPBACK, reserve_ports
+from embedps_server.machine.machine import Machine
+from embedps_server.shard.server import ShardServer
 
 
 class Servers:
@@ -36,7 +37,9 @@ class Servers:
         memory_budget=None,
         metrics=False,
         proxy=lambda index, address: address,
+        disk=None,
     ):
+        self._machine = Machine(disk=disk) if disk else Machine()
         self.shards, self.coordinator = [None] * shards, None
         with ExitStack() as stack:
             if data_dir is None:
@@ -82,14 +85,15 @@ class Servers:
             self._running = stack.pop_all()
 
     def start_shard(self, index):
-        self.shards[index] = ShardServer(self.shard_configs[index])
+        self.shards[index] = ShardServer(self.shard_configs[index], machine=self._machine)
 
     def stop_shard(self, index, snapshot=True):
         """Without the last snapshot, its folder is left as by a kill between two calls."""
         server, self.shards[index] = self.shards[index], None
         if server is not None:
             if not snapshot:
-                server._shard.journal.snapshot = lambda state: None
+                storage = server._shard.storage
+                storage.close = lambda _snapshot, close=storage.close: close(False)
             server.stop()
 
     def restart_shard(self, index, snapshot=False):
@@ -97,7 +101,7 @@ class Servers:
         self.start_shard(index)
 
     def start_coordinator(self):
-        self.coordinator = CoordinatorServer(self.coordinator_config)
+        self.coordinator = CoordinatorServer(self.coordinator_config, machine=self._machine)
 
     def stop_coordinator(self):
         server, self.coordinator = self.coordinator, None

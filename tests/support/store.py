@@ -5,16 +5,24 @@ import dataclasses
 import numpy as np
 
 from embedps import TableSpec, init, optim
-from embedps._spec import spec_to_message
+from embedps._core.spec import spec_to_message
 from embedps.v1.table_pb2 import TableInfo
-from embedps_server.store.table import Gradients, Table
+from embedps_server.store.alteration import Alteration
+from embedps_server.store.gradients import Term
+from embedps_server.store.table import Table
+from embedps_server.store.table_share import Home, TableShare
+
+
+def _share(spec):
+    # With a seed of 0, a test can choose ids that collide.
+    return TableShare(TableInfo(spec=spec_to_message(spec)), Home(0, 1, hash_seed=0))
 
 
 class Store:
     def __init__(self, dim=2, capacity=1000, **options):
         defaults = {"optimizer": optim.SGD(1.0), "initializer": init.Uniform(-1, 1), "seed": 7}
         spec = TableSpec("t", (dim,), capacity, **defaults | options)
-        self.table = Table(TableInfo(spec=spec_to_message(spec)), 0, 1)
+        self.table = Table(_share(spec))
 
     def _find(self, ids):
         return self.table.find(np.array(ids, np.int64))
@@ -32,7 +40,7 @@ class Store:
         found = self._find(ids)
         self.table.make_room(len(ids), found.absent)
         evicted = self.table.train(found)
-        self.table.remember(found)
+        self.table.recent.remember(found.ids, self.table.clock, found.slots, clients=1)
         return self._rows(found.slots), evicted.tolist(), self.table.clock
 
     def put(self, ids, rows):
@@ -40,11 +48,11 @@ class Store:
         self.table.make_room(len(ids), found.absent)
         return self.table.put(found, self._shaped(rows)).tolist()
 
-    def push(self, *parts, lr=None):
-        """Each part is (ids, gradients, fence)."""
-        parts = [Gradients(np.array(ids, np.int64), self._shaped(rows), fence) for ids, rows, fence in parts]
-        parts = [part._replace(slots=self.table.recall(part.ids, part.fence)) for part in parts]
-        update = self.table.accept(parts)
+    def push(self, *terms, lr=None):
+        """Each term is (ids, gradients, fence)."""
+        terms = [Term(np.array(ids, np.int64), self._shaped(rows), fence) for ids, rows, fence in terms]
+        terms = [term._replace(slots=self.table.recent.recall(term.ids, term.fence)) for term in terms]
+        update = self.table.accept(terms)
         self.table.step(update, self.table.spec.optimizer.lr if lr is None else lr)
         return update.applied, update.stale
 
@@ -59,8 +67,7 @@ class Store:
 
     def alter(self, **changes):
         spec = dataclasses.replace(self.table.spec, **changes)
-        self.table = self.table.altered(TableInfo(spec=spec_to_message(spec)))
-        self.table.settle()
+        Alteration(self.table, _share(spec)).apply(self.table)
 
     def clear(self):
         self.table = self.table.cleared()
@@ -69,3 +76,7 @@ class Store:
         """Resident ids, least recently used first."""
         directory = self.table.directory
         return directory.entries["id"][directory.order()].tolist()
+
+    def hottest(self, count):
+        directory = self.table.directory
+        return directory.entries["id"][directory.hottest(count)].tolist()

@@ -2,12 +2,13 @@
 
 import math
 import struct
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as xxh3
 
-from embedps.v1.storage_pb2 import Manifest, TableHeader
+from embedps.v1.storage_pb2 import ChunkHeader, Manifest, TableHeader
 
 MESSAGE, CHUNK = 19, 20
 
@@ -16,10 +17,10 @@ def seal(header, offset):
     return header + struct.pack("<Q", xxh3(header, offset))
 
 
-def frames(path, file_type, number):
+def frames(path, file_type, number, version=2):
     """Each frame's (kind, message, data)."""
     raw, offset = Path(path).read_bytes(), 32
-    assert raw[:offset] == seal(b"embedps\n" + file_type + struct.pack("<IQ", 1, number), 0)
+    assert raw[:offset] == seal(b"embedps\n" + file_type + struct.pack("<IQ", version, number), 0)
     while offset < len(raw):
         kind, message_size, data_size, checksum = struct.unpack_from("<IIQQ", raw, offset)
         assert raw[offset : offset + 32] == seal(raw[offset : offset + 24], offset)
@@ -28,6 +29,29 @@ def frames(path, file_type, number):
         assert xxh3(data, xxh3(message)) == checksum
         offset = middle + data_size
         yield kind, message, data
+
+
+def journal_records(path):
+    """Each record's (kind, message, data), in a journal of version 2, as far as its mark says."""
+    raw, number = Path(path).read_bytes(), int(Path(path).name.rpartition("-")[2])
+    assert raw[32:112] == 2 * seal(raw[32:64], number)
+    (written, _, _, seed), offset = struct.unpack_from("<QQQQ", raw, 32), 112
+    while offset < written:
+        kind, message_size, data_size, checksum, next_seed = struct.unpack_from("<IIQQQ", raw, offset)
+        assert raw[offset : offset + 32] == seal(raw[offset : offset + 24], seed)
+        middle = offset + 32 + message_size
+        message, data = raw[offset + 32 : middle], raw[middle : middle + data_size]
+        assert xxh3(data, xxh3(message)) == checksum
+        offset, seed = middle + data_size, next_seed
+        yield kind, message, data
+
+
+def write_as_version_1(journal):
+    raw = seal(journal.read_bytes()[:12] + struct.pack("<I", 1) + journal.read_bytes()[16:24], 0)
+    for kind, message, data in journal_records(journal):
+        header = struct.pack("<IIQQ", kind, len(message), len(data), xxh3(data, xxh3(message)))
+        raw += seal(header, len(raw)) + message + data
+    journal.write_bytes(raw)
 
 
 def _state_width(optimizer, width):
@@ -42,32 +66,36 @@ def _state_width(optimizer, width):
 
 
 def read_table(source):
-    """The next table in `frames`, as lists. Rows are ordered from least to most recently used."""
+    """The one table in `frames`, as lists. Rows are ordered from least to most recently used."""
     kind, message, _ = next(source)
     assert kind == MESSAGE
     header = TableHeader.FromString(message)
 
-    def column(dtype, *shape):
-        raw = b""
-        while len(raw) < math.prod(shape) * np.dtype(dtype).itemsize:
-            kind, _, data = next(source)
-            assert kind == CHUNK
-            raw += data
-        return np.frombuffer(raw, dtype).reshape(shape)
+    raw = defaultdict(bytes)
+    for kind, message, data in source:
+        assert kind == CHUNK
+        raw[ChunkHeader.FromString(message).column] += data
+
+    def column(name, dtype, *shape):
+        return np.frombuffer(raw.pop(name, b""), dtype).reshape(shape)
 
     rows, width = header.rows, math.prod(header.info.spec.value_shape)
-    ids, order = column("<i8", rows), np.argsort(column("<i4", rows))
-    return {
-        "ids": ids[order].tolist(),
-        "born": column("<i8", rows)[order].tolist(),
-        "changed": column("<i8", rows)[order].tolist(),
+    order = np.argsort(column("recency", "<i4", rows))
+    seen = np.argsort(column("waiting_recency", "<i4", header.waiting))
+    state_width = _state_width(header.info.spec.optimizer, width)
+    table = {
+        "ids": column("id", "<i8", rows)[order].tolist(),
+        "born": column("born", "<i8", rows)[order].tolist(),
+        "changed": column("changed", "<i8", rows)[order].tolist(),
         # As integers, so that equal means equal bits.
-        "values": column("<u4", rows, width)[order].tolist(),
-        "state": column("<u4", rows, _state_width(header.info.spec.optimizer, width))[order].tolist(),
-        "waiting": column("<i8", header.waiting).tolist(),
-        "counts": column("<i8", header.waiting).tolist(),
-        "erased": column("<i8", header.erasures_kept).tolist(),
+        "values": column("values", "<u4", rows, width)[order].tolist(),
+        "state": column("state", "<u4", rows, state_width)[order].tolist(),
+        "waiting": column("waiting_id", "<i8", header.waiting)[seen].tolist(),
+        "counts": column("waiting_count", "<i8", header.waiting)[seen].tolist(),
+        "erased": column("erased", "<i8", header.erasures_kept).tolist(),
     }
+    assert not raw
+    return table
 
 
 def read_checkpoint(folder):

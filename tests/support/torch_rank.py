@@ -15,7 +15,9 @@ from torch.nn.utils import clip_grad_norm_
 import embedps
 import embedps.torch as et
 from embedps import optim
+from embedps.torch import _pushes
 from tests.support.torch_twins import OPTIMIZERS, batch, loss_of, our_model
+from tests.support.waiting import wait_until
 
 STEPS = 20
 OVERFLOW_STEP = 3
@@ -149,6 +151,63 @@ def frozen_shard(client):
         return refusal, read(module, *range(8))
 
 
+def freezing(client):
+    """The table is frozen before both ranks' pushes, and then between them."""
+    module, seen = unit(client, "freezing"), []
+    sparse, push = et.SparseOptimizer(module), _pushes.push_sparse
+
+    def freeze_first(*arguments, **options):
+        _pushes.push_sparse = push
+        wait_until(lambda: any(read(module, *range(8))))
+        module.table.alter(trainable=False)
+        return push(*arguments, **options)
+
+    for between in (False, True):
+        module.table.alter(trainable=True)
+        dist.barrier()
+        module(torch.arange(8)).sum().backward()
+        dist.barrier()
+        if not between:
+            module.table.alter(trainable=False)
+        elif dist.get_rank():
+            _pushes.push_sparse = freeze_first
+        seen.append((refusal_of(sparse.step), read(module, *range(8))))
+        dist.barrier()
+    return seen
+
+
+def stale(client):
+    """Rank 1 is slow to push, and rank 0 alone saves. Then a shard is silent for a while."""
+    unit(client, "stale")
+    shard, push = client.status().shards[1].pid, _pushes.push_sparse
+    with embedps.connect(client.address, timeout=2) as impatient:
+        module = et.Embedding(impatient.table("stale"))
+        sparse = et.SparseOptimizer(module, staleness=2)
+        outputs = [module(torch.arange(8)) for _ in range(5)]
+
+        def step():
+            outputs.pop().sum().backward()
+            sparse.step()
+
+        def once_rank_0_has_pushed(*arguments, **options):
+            wait_until(lambda: any(read(module, *range(8))))
+            return push(*arguments, **options)
+
+        _pushes.push_sparse = once_rank_0_has_pushed if dist.get_rank() else push
+        step()
+        step()
+        saved = None if dist.get_rank() else module.table.export().values[:, 0].tolist()
+        dist.barrier()
+        _pushes.push_sparse = push
+        os.kill(shard, signal.SIGSTOP)
+        try:
+            refusals = [refusal_of(step).partition(":")[0] for _ in range(3)]
+        finally:
+            os.kill(shard, signal.SIGCONT)
+        sparse.flush()
+        return saved, refusals, read(module, *range(8))
+
+
 SCENARIOS = [
     halves,
     accumulated_and_clipped,
@@ -158,6 +217,8 @@ SCENARIOS = [
     infinity,
     other_tables,
     frozen_shard,
+    freezing,
+    stale,
 ]
 
 if __name__ == "__main__":

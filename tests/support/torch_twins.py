@@ -1,5 +1,6 @@
 """One model built twice from equal weights: on torch's embeddings, and on a table."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -7,6 +8,10 @@ import embedps.torch as et
 from embedps import optim
 
 ROWS, DIM = 40, 6
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"
+)
 
 # Adagrad starts from a sum above 0, or the first step would magnify the rounding of tiny gradients.
 OPTIMIZERS = {

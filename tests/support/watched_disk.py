@@ -1,55 +1,89 @@
 """Stands between embedps and the disk, to see what a kill or a power loss would leave at any moment."""
 
+import errno
 import itertools
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
-from embedps_server.durability import disk, journal
-
-
-class _Deferred:
-    """A thread that runs when it is joined, so that the order of writes is the same in every run."""
-
-    def __init__(self, target, args=()):
-        self._work = [lambda: target(*args)]
-
-    def start(self):
-        pass
-
-    def is_alive(self):
-        return bool(self._work)
-
-    def join(self):
-        while self._work:
-            self._work.pop()()
+from embedps_server.machine.disk import Disk
 
 
-def skip_waiting_for_disk(patch):
-    patch.setattr(journal, "threading", SimpleNamespace(Thread=_Deferred))
-    patch.setattr(disk, "sync", lambda fd: None)
+def no_space():
+    return OSError(errno.ENOSPC, "No space left on device")
 
 
-def before_every_change(patch, hook):
-    """Call `hook(operation)` before each change to the disk, and twice in the middle of each write."""
-    whole_write = disk.write
+class WatchedDisk(Disk):
+    """Calls `hook(operation)`, once there is one, before each change and twice in the middle of each write.
 
-    def write(fd, pieces, offset):
+    It never waits for the real disk.
+    """
+
+    lock_patience = 0
+    hook = None
+
+    def _before(self, operation):
+        if self.hook is not None:
+            self.hook(operation)
+
+    def write(self, fd, pieces, offset):
+        if self.hook is None:
+            return super().write(fd, pieces, offset)
         raw = b"".join(pieces)
         for start, stop in itertools.pairwise([0, min(11, len(raw) - 2), len(raw) - 1, len(raw)]):
-            hook("write")
-            whole_write(fd, [raw[start:stop]], offset + start)
+            self._before("write")
+            super().write(fd, [raw[start:stop]], offset + start)
 
-    def watched(name, function):
-        def call(*arguments):
-            hook(name)
-            return function(*arguments)
+    def create(self, path, overwrite=False):
+        self._before("create")
+        return super().create(path, overwrite)
 
-        return call
+    def allocate(self, fd, start, stop):
+        self._before("allocate")
+        os.ftruncate(fd, stop)
 
-    patch.setattr(disk, "write", write)
-    for name in ("create", "truncate", "sync", "rename", "remove"):
-        patch.setattr(disk, name, watched(name, getattr(disk, name)))
+    def truncate(self, fd, size):
+        self._before("truncate")
+        super().truncate(fd, size)
+
+    def sync(self, fd):
+        self._before("sync")
+
+    def uncache(self, fd, size):
+        pass
+
+    def rename(self, source, target):
+        self._before("rename")
+        super().rename(source, target)
+
+    def remove(self, path):
+        self._before("remove")
+        super().remove(path)
+
+
+class SmallDisk(Disk):
+    """The files below `root` may take `room` bytes together."""
+
+    def __init__(self, root, room=float("inf")):
+        self._root, self.room = root, room
+        self.bytes_written = 0
+
+    def used(self):
+        sizes = (self.size(Path(folder, name)) for folder, _, names in os.walk(self._root) for name in names)
+        return sum(sizes)
+
+    def _check(self, fd, size):
+        growth = size - os.fstat(fd).st_size
+        if growth > 0 and self.used() + growth > self.room:
+            raise no_space()
+
+    def write(self, fd, pieces, offset):
+        self._check(fd, offset + sum(map(len, pieces)))
+        super().write(fd, pieces, offset)
+        self.bytes_written += sum(map(len, pieces))
+
+    def allocate(self, fd, start, stop):
+        self._check(fd, stop)
+        super().allocate(fd, start, stop)
 
 
 def read_tree(root):
@@ -63,14 +97,13 @@ def write_tree(root, files):
     return root
 
 
-class Platter:
+class Platter(WatchedDisk):
     """What a power loss leaves: each file's bytes, and each folder's names, as of their last fsync."""
 
-    def __init__(self, patch, root):
-        self._root, self._synced = root, {}
+    def __init__(self, root):
+        self._root, self._synced, self.boot = root, {}, 1
         # Kept open, so that no inode number is used twice.
         self._held = {}
-        patch.setattr(disk, "sync", self._sync)
 
     def _inode(self, path):
         inode = path.stat().st_ino
@@ -78,7 +111,8 @@ class Platter:
             self._held[inode] = os.open(path, os.O_RDONLY)
         return inode
 
-    def _sync(self, fd):
+    def sync(self, fd):
+        super().sync(fd)
         path = Path(f"/proc/self/fd/{fd}")
         self._synced[self._inode(path)] = (
             {child.name: (self._inode(child), child.is_dir()) for child in path.iterdir()}
@@ -96,6 +130,9 @@ class Platter:
 
         return dict(walk(self._inode(self._root), ""))
 
-    def close(self):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
         for fd in self._held.values():
             os.close(fd)

@@ -11,6 +11,13 @@ def client(cluster):
         yield connected
 
 
+@pytest.fixture(params=["on the host", "as on an accelerator"])
+def either_way(request, monkeypatch):
+    """Where rows are repeated and pooled, and gradients summed."""
+    if request.param != "on the host":
+        monkeypatch.setattr("embedps.torch._request.EXPANDING_DEVICES", ("cpu",))
+
+
 @pytest.fixture(autouse=True)
 def _one_thread():
     threads = torch.get_num_threads()

@@ -20,6 +20,8 @@ from tests.support.torch_twins import (
     torch_model,
 )
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 STEPS = 100
 
 

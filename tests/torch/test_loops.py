@@ -6,6 +6,7 @@ import os
 import signal
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -27,6 +28,8 @@ from tests.support.torch_twins import (
     start_weight,
     torch_model,
 )
+
+pytestmark = pytest.mark.usefixtures("either_way")
 
 
 @pytest.fixture
@@ -77,6 +80,46 @@ def test_each_micro_batch_keeps_its_own_fence(unit):
     et.SparseOptimizer(unit).step()
 
     assert pushed(unit, 1, 2) == [20, 40]
+
+
+@pytest.mark.parametrize("admit_after", [1, 3])
+def test_passes_that_each_admit_an_id_are_summed_and_keep_their_fences(client, admit_after):
+    tables = [
+        client.create_table(
+            name, 1, 40, optimizer=optim.SGD(1), initializer="zeros", seed=0, admit_after=admit_after
+        )
+        for name in ("summed", "term by term")
+    ]
+    module, plain = et.Embedding(tables[0]), tables[1]
+    sparse, random, gradients = et.SparseOptimizer(module), np.random.default_rng(0), []
+    for _ in range(200):
+        ids = np.concatenate([np.arange(6), random.integers(6, 100, 3)])
+        backward(module, *ids)
+        gradients.append(plain.lookup(ids).gradient(np.ones((len(ids), 1))))
+        if random.random() < 0.05:
+            overwritten = random.integers(1, 6, 1)
+            for table in tables:
+                table.put(overwritten, 0.0)
+        assert len(sparse._gradients.entries()[0]) <= 16
+
+    sparse.step()
+    plain.push_gradient(sum(gradients))
+
+    assert pushed(module, 0) == [200 - admit_after + 1]
+    assert np.array_equal(tables[0].get_values(), plain.get_values())
+    assert tables[0].stats().stale_gradients == plain.stats().stale_gradients > 0
+
+
+def test_reading_the_groups_between_passes_does_not_keep_a_term_for_each(unit):
+    sparse = et.SparseOptimizer(unit)
+    for _ in range(100):
+        backward(unit, 1, 2)
+        assert sparse.param_groups[0]["lr"] == 1
+    assert len(sparse._gradients.entries()[0]) <= 16
+
+    sparse.step()
+
+    assert pushed(unit, 1, 2) == [100, 100]
 
 
 @pytest.mark.parametrize("unscale_first", [False, True])
@@ -285,6 +328,25 @@ def test_retained_graphs_activation_checkpoints_and_in_place_changes(unit):
         twice.backward()
 
 
+@pytest.mark.parametrize("admit_after", [1, 2])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_activation_checkpoint_changes_neither_outputs_nor_the_table(client, reentrant, admit_after):
+    def train(name, call):
+        options = {"optimizer": optim.SGD(0.1), "initializer": "ones", "admit_after": admit_after}
+        module, seen = et.Embedding(client.create_table(name, 2, 100, **options)), []
+        sparse, scale = et.SparseOptimizer(module), torch.ones(1, requires_grad=True)
+        for ids in ([1, 2], [2, 3]):
+            out = call(lambda ids, scale: (module(ids) * scale).exp(), torch.tensor(ids), scale)
+            out.sum().backward()
+            sparse.step()
+            seen.append(out.detach())
+        stats = module.table.stats()
+        return seen, scale.grad, et.read_weight(module.table, 4), stats.hits, stats.misses
+
+    got = train("checkpointed", lambda *arguments: checkpoint(*arguments, use_reentrant=reentrant))
+    assert_close(got, train("plain", lambda function, *arguments: function(*arguments)))
+
+
 def test_moving_or_copying_a_model_keeps_its_record_to_itself(unit):
     backward(unit, 1)
     twin = copy.deepcopy(unit)
@@ -320,6 +382,7 @@ def test_a_step_that_failed_is_finished_by_the_next_call(cluster, client, unit):
 
 
 @pytest.mark.parametrize("loop", ["forward", "backward", "step"])
+@pytest.mark.slow
 def test_memory_stays_flat(client, loop):
     module = et.Embedding(client.create_table("wide", 4 * DIM, 1000))
     sparse, ids = et.SparseOptimizer(module), torch.arange(200)

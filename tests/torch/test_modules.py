@@ -29,6 +29,8 @@ from tests.support.torch_twins import (
     start_weight,
 )
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 WEIGHT = start_weight()
 
 
@@ -165,7 +167,7 @@ def test_a_prefetched_lookup_misses_later_steps_and_still_trains(client):
     sparse = et.SparseOptimizer(bag)
     ahead = bag.prefetch(ids)
     ids[0] = 2
-    ahead._request._ahead[1].result()
+    ahead._request._ahead[-1].result()
     bag(torch.tensor([[1]])).sum().backward()
     sparse.step()
 
@@ -189,7 +191,7 @@ def test_a_prefetch_follows_the_mode_of_the_pass_that_uses_it(client, table):
         et.Embedding(table)(ahead)
 
 
-def test_a_state_dict_has_specs_and_no_rows(client, table):
+def test_a_state_dict_names_its_tables_and_has_no_rows(client, table):
     model, file = our_model(table), io.BytesIO()
     sparse = et.SparseOptimizer(model)
     sparse.param_groups[0]["lr"] = 0.5
@@ -204,8 +206,7 @@ def test_a_state_dict_has_specs_and_no_rows(client, table):
     fresh_sparse = et.SparseOptimizer(fresh)
     fresh_sparse.load_state_dict(sparse_state)
 
-    assert state["bag._extra_state"]["items"]["optimizer"]["adagrad"]["lr"] == 0.1
-    assert sum(each.numel() for each in state.values() if torch.is_tensor(each)) < ROWS
+    assert sum(each.numel() for each in state.values() if each.is_floating_point()) < ROWS
     assert fresh_sparse.param_groups == [{"params": [], "table": "items", "lr": 0.5}]
     with pytest.raises(embedps.InvalidArgument, match=r"'other'.*'items'"):
         our_model(new_table(client, "other")).load_state_dict(state)

@@ -118,3 +118,16 @@ def test_a_failed_step_fails_on_all_ranks_and_the_next_finishes_it(run):
     for refusal, values in run.seen["frozen_shard"]:
         assert refusal.startswith("Unavailable")
         assert values == [-1] * 8
+
+
+def test_a_step_that_meets_a_freeze_is_applied_by_all_ranks_or_none(run):
+    for (refusal, values), between in run.seen["freezing"]:
+        assert refusal.startswith("InvalidArgument")
+        assert (refusal.endswith("nothing was changed"), values) == (True, [0] * 8)
+        assert between == ("no error", [-1] * 8)
+
+
+def test_with_staleness_one_rank_saves_the_steps_of_all_and_all_raise_at_one_step(run):
+    assert [saved for saved, _, _ in run.seen["stale"]] == [[-2] * 8, None]
+    for _, refusals, values in run.seen["stale"]:
+        assert (refusals, values) == (["no error", "no error", "Unavailable"], [-5] * 8)

@@ -181,7 +181,7 @@ def mutated(request, chance):
         )
         edges = [0, 1, 2, 3, 8, 2**31, 2**32, 2**63, 2**bits - 1]
         values = [edge % 2**bits for edge in chance.choices(edges, k=chance.randint(0, 3))]
-        value = values if field.is_repeated else sum(values[:1])
+        value = values if hasattr(getattr(message, field.name), "extend") else sum(values[:1])
         edited(message, {field.name: bool(value) if bits == 1 else value})
         return request.SerializeToString()
     raw = bytearray(request.SerializeToString())

@@ -6,7 +6,7 @@ import numpy as np
 
 import embedps
 from embedps.v1 import shard_pb2
-from embedps_server.service.hosting import THREADS
+from embedps_server.rpc.hosting import THREADS
 from tests.support.bare import columns_of, id_lists
 from tests.support.placement import ids_on
 from tests.support.waiting import wait_until

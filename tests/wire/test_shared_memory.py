@@ -12,7 +12,7 @@ import pytest
 import embedps
 from embedps import optim
 from embedps.v1 import shard_pb2
-from embedps_server.service.rows_service import RowsService
+from embedps_server.shard.rows_service import RowsService
 from tests.support.bare import columns_of
 from tests.support.placement import ids_on
 from tests.support.servers import Servers
@@ -38,7 +38,7 @@ def message_sizes(monkeypatch):
 
     def measured(self, kind, raw, *arguments):
         reply = serve(self, kind, raw, *arguments)
-        sizes.append(len(raw) + sum(map(len, reply)))
+        sizes.append(len(raw) + len(b"".join(reply) if isinstance(reply, list) else reply))
         return reply
 
     monkeypatch.setattr(RowsService, "_serve", measured)
@@ -72,7 +72,7 @@ def test_rows_stay_out_of_messages_and_results_are_equal(servers, message_sizes)
 
 
 @pytest.mark.parametrize("obstacle", ["no room", "another user", "another host"])
-def test_what_cannot_be_shared_goes_over_grpc(monkeypatch, message_sizes, obstacle):
+def test_what_cannot_be_shared_goes_on_a_socket(monkeypatch, message_sizes, obstacle):
     if obstacle == "another user":
         monkeypatch.setattr("embedps._transport.segments.os.geteuid", lambda: os.getuid() + 1)
     if obstacle == "another host":
@@ -83,7 +83,7 @@ def test_what_cannot_be_shared_goes_over_grpc(monkeypatch, message_sizes, obstac
         embedps.connect(servers.address) as client,
     ):
         results = train(client, "a")
-        assert transports(client) == {"grpc"}
+        assert transports(client) == {"socket"}
         assert min(message_sizes) > 1000
         with embedps.connect(servers.address, transport="grpc") as plain:
             np.testing.assert_equal(train(plain, "b"), results)
@@ -182,14 +182,14 @@ def test_a_segment_cannot_shrink_or_be_absurdly_large(shard, segment):
 def test_the_shard_applies_and_journals_what_it_checked_whatever_the_segment_holds_later(
     servers, shard, segment, monkeypatch
 ):
-    journal = servers.shards[0]._shard.journal
-    append = journal.append
+    storage = servers.shards[0]._shard.storage
+    append = storage.append
 
-    def scribble_then_append(*arguments):
+    def scribble_then_append(*arguments, **named):
         segment.memory[:] = b"\xff" * 4096
-        append(*arguments)
+        append(*arguments, **named)
 
-    monkeypatch.setattr(journal, "append", scribble_then_append)
+    monkeypatch.setattr(storage, "append", scribble_then_append)
     segment.send("Put", shard.put([A], [[3, 4]]), turn=1)
     assert shard.export()[1] == {A: [3, 4]}
     servers.restart_shard(0)

@@ -1,49 +1,22 @@
-"""Lookups and pushes on streams that stay open, and the work that follows their replies."""
+"""Calls on gRPC streams that stay open, as 0.1.0 makes them, and the work that follows a reply."""
 
-import contextlib
-import gc
 import threading
-from collections import Counter
 
 import grpc
 import numpy as np
 import pytest
 
 import embedps
-from embedps._transport import streams
-from embedps._transport.link import Link
-from embedps._transport.part import Part
-from embedps._wire.framing import Payload
+from embedps._wire.framing import pack
 from embedps.v1 import shard_pb2
-from embedps_server.durability.shard import Shard
-from embedps_server.service.streams import MAX_STREAMS
+from embedps_server.shard.shard import Shard
+from embedps_server.shard.streams import MAX_STREAMS
 from tests.support.bare import columns_of
 from tests.support.placement import ids_on
-from tests.support.sums import IDS, add, sums, sums_table
+from tests.support.sums import IDS, add, sums
 from tests.support.waiting import wait_until
 
 A, B = ids_on(0, 2, 2)
-
-
-@pytest.fixture(params=["auto", "grpc"])
-def table(request, servers):
-    with embedps.connect(servers.address, transport=request.param) as client:
-        table = sums_table(client)
-        table.lookup(IDS)
-        yield table
-
-
-@pytest.fixture
-def plain_calls(monkeypatch):
-    """How often each method was sent outside a stream."""
-    counts, send = Counter(), Link.send
-
-    def counted(self, method, *arguments):
-        counts[method] += 1
-        return send(self, method, *arguments)
-
-    monkeypatch.setattr(Link, "send", counted)
-    return counts
 
 
 def open_streams(servers):
@@ -61,18 +34,7 @@ def test_a_generated_stub_gets_one_reply_per_request_until_one_is_refused(shard)
     assert [columns_of(reply)["embeddings"].tolist() for reply in replies] == [[[-1, -2]], [[1, 1]]]
 
 
-def test_training_stays_on_streams_and_an_idle_client_holds_none(servers, table, plain_calls, monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_SECONDS", 0.5)
-    for _ in range(50):
-        add(table, 1)
-    assert (sums(table), plain_calls) == ([50], {})
-    assert 1 <= open_streams(servers) <= 4
-    wait_until(lambda: not open_streams(servers), timeout=10)
-    add(table, 1)
-    assert (sums(table), plain_calls) == ([51], {})
-
-
-def test_a_shard_with_no_thread_to_spare_serves_plain_calls(servers, shard, table, plain_calls):
+def test_a_shard_with_no_thread_to_spare_serves_plain_calls(servers, shard):
     released = threading.Event()
 
     def nothing_yet():
@@ -84,67 +46,12 @@ def test_a_shard_with_no_thread_to_spare_serves_plain_calls(servers, shard, tabl
         wait_until(lambda: open_streams(servers) == MAX_STREAMS)
         (reply,) = shard.stub.LookupStream(iter([shard.lookup([A]), shard.lookup([B])]), timeout=30)
         assert (reply.last, list(shard.export()[1])) == (True, [A])
-        for _ in range(5):
-            add(table, 1)
-        assert sums(table) == [5]
-        assert plain_calls["Push"] == 4, "all but the first, to this shard alone"
+        assert columns_of(shard.stub.Push(shard.push([A], [[1, 1]])))["applied"].item() == 1
         # Stopping does not wait for them.
         servers.shards[0]._rows.streams.close()
         wait_until(lambda: all(each.done() for each in held))
     finally:
         released.set()
-
-
-def test_a_silent_shard_does_not_cost_another_its_confirmation(servers, plain_calls):
-    released, service = threading.Event(), servers.shards[0]._rows
-    with embedps.connect(servers.address, timeout=2) as client:
-        table, serve = sums_table(client), service._serve
-        lookup = table.lookup(IDS)
-        service._serve = lambda *arguments: released.wait(30) and serve(*arguments)
-        with pytest.raises(embedps.Unavailable) as failure:
-            add(table, 1, lookup)
-        released.set()
-        assert (failure.value.shards, plain_calls["Push"]) == ((0,), 0)
-        assert (failure.value.retry().applied, sums(table)) == (len(IDS), [1])
-
-
-def test_a_refusal_is_sent_once_and_its_buffers_need_no_collector(servers, table, plain_calls):
-    def refuse(*_arguments):
-        raise embedps.CapacityExceeded("no room")
-
-    def parts():
-        return sum(type(each) is Part for each in gc.get_objects())
-
-    servers.shards[0]._rows._serve = refuse
-    gc.collect()
-    before = parts()
-    gc.disable()
-    try:
-        for _ in range(10):
-            with contextlib.suppress(embedps.CapacityExceeded):
-                table.lookup(IDS)
-                pytest.fail("it was not refused")
-        wait_until(lambda: parts() <= before, timeout=5)
-    finally:
-        gc.enable()
-    assert plain_calls == {}
-
-
-def test_a_process_that_can_start_no_thread_makes_plain_calls(servers, plain_calls, monkeypatch):
-    start = threading.Thread.start
-
-    def start_unless_in_the_client(thread):
-        if threading.current_thread() is threading.main_thread():
-            raise RuntimeError("can't start new thread")
-        start(thread)
-
-    with embedps.connect(servers.address) as client, monkeypatch.context() as patch:
-        table = sums_table(client)
-        patch.setattr(threading.Thread, "start", start_unless_in_the_client)
-        add(table, 1)
-        patch.undo()
-        add(table, 1)
-        assert (sums(table), plain_calls["Push"]) == ([2], 2)
 
 
 def through_a_checkpoint(client, table, _servers):
@@ -182,20 +89,11 @@ def test_an_acknowledged_push_is_in_whatever_comes_next(servers, monkeypatch, th
             "t", 16, 2 * len(IDS), optimizer=embedps.optim.SGD(1), initializer="zeros"
         )
         add(table, 3)
-        assert servers.shards[0]._shard._unfinished is not None
+        assert servers.shards[0]._shard.guarded._deferred is not None
         assert sums(then(client, table, servers)) == [3]
 
 
-@pytest.mark.parametrize("fences", [1, 5000], ids=["in place", "too many other fields"])
-def test_a_large_message_is_plain_protobuf_and_never_changes_once_packed(fences):
-    payload, reply = Payload(300_000), shard_pb2.Reply(fences=range(fences))
-    payload.data[:] = data = np.random.default_rng(0).integers(256, size=300_000, dtype=np.uint8)
-    pieces = payload.pack(reply)
-    assert (len(pieces) == 1) == (fences == 1)
-    first = b"".join(pieces)
-    second = b"".join(payload.pack(shard_pb2.Reply(last=True)))
-    for raw, fields in ((first, reply), (second, shard_pb2.Reply(last=True))):
-        parsed = shard_pb2.Reply.FromString(raw)
-        assert parsed.data.rstrip(b"\0") == data.tobytes().rstrip(b"\0")
-        parsed.ClearField("data")
-        assert parsed == fields
+def test_a_message_that_is_packed_in_pieces_is_plain_protobuf():
+    data = np.random.default_rng(0).integers(256, size=300_000, dtype=np.uint8)
+    raw = b"".join(pack(shard_pb2.Reply(fences=range(5000)), np.split(data, [7, 1000])))
+    assert shard_pb2.Reply.FromString(raw) == shard_pb2.Reply(fences=range(5000), data=data.tobytes())

@@ -1,0 +1,80 @@
+import pytest
+
+from embedps._core.errors import DataLoss, InvalidArgument
+from embedps_server.launch.shard_folders import is_empty, mark_outdated, refuse_outdated, shard_folders
+from embedps_server.launch.sites import Site, assign_sites, recall_sites, remember_sites
+
+A, B, C = (Site(host, f"pin-{host}", on_loopback=False) for host in "abc")
+
+
+def test_new_shards_go_round_the_nodes_by_name():
+    assert assign_sites(5, {C: [], A: [], B: []}) == {0: A, 1: B, 2: C, 3: A, 4: B}
+
+
+def test_a_shard_follows_its_folder():
+    assert assign_sites(2, {A: [], B: [1], C: [0]}, before=[A, B]) == {0: C, 1: B}
+
+
+def test_a_shard_waits_for_its_node_and_never_starts_empty_on_another():
+    assert assign_sites(2, {A: [0], C: []}, before=[A, B]) == {0: A}
+
+
+def test_a_node_that_returns_with_other_settings_keeps_its_shard():
+    published = Site(A.host, A.identity, on_loopback=True)
+    assert assign_sites(1, {published: [0]}, before=[A]) == {0: published}
+
+
+def test_a_node_that_lost_its_disk_starts_its_shard_empty():
+    emptied = Site(B.host, "new", on_loopback=False)
+    assert assign_sites(2, {A: [0], emptied: []}, before=[A, B]) == {0: A, 1: emptied}
+
+
+def test_a_node_that_took_the_address_of_an_absent_one_does_not_take_its_shard():
+    moved = Site(B.host, A.identity, on_loopback=False)
+    assert assign_sites(2, {moved: [0], C: []}, before=[A, B]) == {0: moved}
+
+
+def test_the_releases_nodes_are_known_by_their_address_and_folders(tmp_path):
+    (tmp_path / "placement.json").write_text(
+        '[{"host": "a", "pin": "embedps-1", "on_loopback": false},'
+        ' {"host": "a", "pin": "embedps-2", "on_loopback": false}]'
+    )
+    assert assign_sites(2, {A: [1]}, recall_sites(tmp_path)) == {1: A}
+
+
+def test_a_copy_of_a_folder_does_not_move_the_shard():
+    assert assign_sites(1, {A: [0], B: [0]}, before=[B]) == {0: B}
+
+
+def test_two_copies_with_nothing_to_choose_by_are_refused():
+    with pytest.raises(InvalidArgument, match="a and b each have a folder shard-0"):
+        assign_sites(1, {A: [0], B: [0]})
+
+
+def test_only_shard_folders_count(tmp_path):
+    for name in ("shard-0", "shard-12", "shard-1.bak", "logs"):
+        (tmp_path / name).mkdir()
+    assert shard_folders(tmp_path) == [0, 12]
+
+
+def test_an_outdated_folder_counts_for_nothing_and_is_refused(tmp_path):
+    for name in ("shard-0", "shard-1"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "shard-0" / "journal-00000001").touch()
+    assert [is_empty(tmp_path, index) for index in range(3)] == [False, True, True]
+    refuse_outdated(tmp_path / "shard-0")
+    mark_outdated(tmp_path, 0)
+    assert (shard_folders(tmp_path), is_empty(tmp_path, 0)) == ([1], True)
+    with pytest.raises(DataLoss, match="old copy"):
+        refuse_outdated(tmp_path / "shard-0")
+
+
+def test_the_sites_are_remembered_and_damage_is_named(tmp_path):
+    assert recall_sites(tmp_path) == []
+    remember_sites(tmp_path, [B, A])
+    assert recall_sites(tmp_path) == [B, A]
+    (tmp_path / "placement.json").write_text("[{")
+    with pytest.raises(DataLoss, match=r"placement\.json is damaged"):
+        recall_sites(tmp_path)
+    remember_sites(tmp_path, [A, B])
+    assert recall_sites(tmp_path) == [A, B]

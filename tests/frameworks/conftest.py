@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+import embedps
+from tests.support.servers import Servers
+
+
+@pytest.fixture
+def servers():
+    with Servers(shards=2) as running:
+        yield running
+
+
+@pytest.fixture
+def client(servers):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with embedps.connect(servers.address) as connected:
+        yield connected
+    torch.set_num_threads(threads)

@@ -1,0 +1,87 @@
+"""The client's retries on a clock, randomness and threads that the test hands in."""
+
+import gc
+import random
+import threading
+
+import psutil
+import pytest
+
+import embedps
+from embedps._core.clock import Clock
+from embedps._transport.connection import Connection
+from embedps._transport.runtime import Runtime
+from embedps._transport.settings import Settings
+from embedps._transport.threads import Threads
+from tests.support.sums import IDS, add, sums, sums_table
+
+TIMEOUT = 60
+
+
+class SkippingClock(Clock):
+    """Time passes only in `sleep`, and at once."""
+
+    def __init__(self):
+        self.now, self.pauses, self.sleepers = 0.0, [], set()
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+        self.pauses.append(seconds)
+        self.sleepers.add(threading.get_ident())
+
+
+class OneThread(Threads):
+    def start(self, work):
+        work()
+
+
+def simulated_client(servers, clock, seed=0):
+    settings = Settings(servers.address, None, None, TIMEOUT, "grpc", "float32")
+    return embedps.Client(Connection(settings, runtime=Runtime(clock, random.Random(seed), OneThread())))
+
+
+def test_a_whole_timeout_passes_without_a_wait_in_one_thread(servers):
+    clock = SkippingClock()
+    with simulated_client(servers, clock) as client:
+        table = sums_table(client)
+        lookup = table.lookup(IDS)
+        assert clock.pauses == []
+        servers.stop_shard(1)
+        with pytest.raises(embedps.Unavailable) as raised:
+            add(table, 1, lookup)
+        assert raised.value.shards == (1,)
+        assert clock.pauses[:8] == [0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.2, 0.2]
+        assert TIMEOUT - 0.2 <= clock.now < TIMEOUT
+        assert clock.sleepers == {threading.get_ident()}
+
+        servers.start_shard(1)
+        assert (raised.value.retry().applied, sums(table)) == (len(IDS), [1])
+
+
+def test_new_channels_end_grpcs_own_pauses_and_the_old_ones_go(servers):
+    """Those pauses are in real time, of which next to none passes here."""
+    with simulated_client(servers, SkippingClock()) as client:
+        sums_table(client)
+        servers.stop_coordinator()
+        with pytest.raises(embedps.Unavailable):
+            client.tables()
+        servers.start_coordinator()
+        assert len(client.tables()) == 1
+        gc.collect()
+        port = int(servers.address.rpartition(":")[2])
+        assert sum(each.raddr[1:] == (port,) for each in psutil.Process().net_connections()) == 1
+
+
+def test_the_seed_names_the_changes(servers):
+    def create_and_drop(seed):
+        with simulated_client(servers, SkippingClock(), seed) as client:
+            sums_table(client)
+            listed = len(client.tables())
+            client.drop_table("sums")
+        return listed
+
+    # With the same seed they are the same changes, which the coordinator has made already.
+    assert [create_and_drop(seed) for seed in (1, 1, 2)] == [1, 0, 1]
