@@ -1,4 +1,4 @@
-# A head and two shard nodes. See docs/operations.md.
+# A head and two shard nodes. See docs/compose.md.
 #
 #   docker compose -f deploy/compose.yaml up --build --wait
 name: embedps
@@ -11,6 +11,10 @@ x-embedps: &embedps
     args:
       BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
   init: true
+  # Any user id will do, as long as it stays the one that wrote the volumes.
+  user: ${EMBEDPS_USER:-10001}
+  read_only: true
+  tmpfs: ["/tmp:mode=1777"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
@@ -29,34 +33,37 @@ x-node: &node
   depends_on:
     tokens:
       condition: service_completed_successfully
-
-x-health: &health
-  interval: 10s
-  timeout: 8s
-  retries: 3
-  start_period: 3m
+  healthcheck:
+    test: [CMD, psctl, health, --http-port=7778]
+    interval: 10s
+    timeout: 8s
+    retries: 3
+    start_period: 3m
 
 services:
-  # Generates, once, the token for clients and the one that nodes join with.
+  # Generates, once, the token for clients, one that may only read, and the one that nodes join with.
   tokens:
     <<: *embedps
     network_mode: none
+    mem_limit: 128m
     command:
       - python
       - -c
       - |
         import pathlib, secrets
-        for name in ("token", "join-token"):
+        for name in ("token", "read-token", "join-token"):
             file = pathlib.Path("/var/lib/embedps", name, "value")
             if not file.exists() or not file.read_text():
                 file.touch(mode=0o600)
                 file.write_text(secrets.token_urlsafe(32))
     volumes:
       - token:/var/lib/embedps/token
+      - read-token:/var/lib/embedps/read-token
       - join-token:/var/lib/embedps/join-token
 
   head:
     <<: *node
+    mem_limit: ${EMBEDPS_HEAD_MEMORY:-2g}
     command:
       - psctl
       - up
@@ -65,25 +72,24 @@ services:
       - --host=0.0.0.0
       - --advertise=head
       - --checkpoint-dir=/var/lib/embedps/checkpoints
+      - --read-token-file=/var/lib/embedps/read-token/value
+      - --socket-port=8880
       - --metrics-port=9780
+      - --http-port=7778
     ports: ["127.0.0.1:7780:7780"]
-    healthcheck:
-      <<: *health
-      test: [CMD, psctl, health, --address=127.0.0.1:7780]
     volumes:
       - head:/var/lib/embedps/data
+      - read-token:/var/lib/embedps/read-token:ro
       - checkpoints:/var/lib/embedps/checkpoints
       - token:/var/lib/embedps/token:ro
       - join-token:/var/lib/embedps/join-token:ro
 
-  # New shards go to the nodes in the order of their names, and shard i listens on 7781 + i.
+  # New shards go to the nodes in the order of their names, and shard i listens on 7781 + i and 8881 + i.
   shard-0:
     <<: *node
-    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-0, --published-on-loopback]
-    ports: ["127.0.0.1:7781:7781"]
-    healthcheck:
-      <<: *health
-      test: [CMD, psctl, health, --address=127.0.0.1:7781]
+    mem_limit: ${EMBEDPS_SHARD_MEMORY:-4g}
+    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-0, --published-on-loopback, --http-port=7778]
+    ports: ["127.0.0.1:7781:7781", "127.0.0.1:8881:8881"]
     volumes:
       - shard-0:/var/lib/embedps/data
       - checkpoints:/var/lib/embedps/checkpoints
@@ -92,11 +98,9 @@ services:
 
   shard-1:
     <<: *node
-    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-1, --published-on-loopback]
-    ports: ["127.0.0.1:7782:7782"]
-    healthcheck:
-      <<: *health
-      test: [CMD, psctl, health, --address=127.0.0.1:7782]
+    mem_limit: ${EMBEDPS_SHARD_MEMORY:-4g}
+    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-1, --published-on-loopback, --http-port=7778]
+    ports: ["127.0.0.1:7782:7782", "127.0.0.1:8882:8882"]
     volumes:
       - shard-1:/var/lib/embedps/data
       - checkpoints:/var/lib/embedps/checkpoints
@@ -107,6 +111,7 @@ services:
   demo:
     <<: *embedps
     profiles: [demo]
+    mem_limit: 1g
     command: [python, /var/lib/embedps/demo.py]
     environment:
       EMBEDPS_ADDRESS: head:7780
@@ -122,6 +127,7 @@ services:
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [monitoring]
+    mem_limit: 1g
     restart: unless-stopped
     ports: ["127.0.0.1:9090:9090"]
     volumes:
@@ -131,6 +137,7 @@ services:
   grafana:
     image: grafana/grafana:12.1.0
     profiles: [monitoring]
+    mem_limit: 1g
     restart: unless-stopped
     ports: ["127.0.0.1:3000:3000"]
     environment:
@@ -152,6 +159,7 @@ services:
 
 volumes:
   token:
+  read-token:
   join-token:
   checkpoints:
   head:

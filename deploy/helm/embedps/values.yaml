@@ -1,0 +1,89 @@
+# See docs/kubernetes.md.
+
+# Build it from deploy/Dockerfile, and push it where your cluster can pull it.
+image:
+  repository: embedps
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# Fixed once the volumes hold a cluster.
+shards: 2
+# The pods that hold the shards. A shard stays on the one that it was first given to.
+nodes: 2
+# journal, fsync or none: see docs/durability.md.
+durability: journal
+
+head:
+  resources:
+    requests: {cpu: 250m}
+    limits: {memory: 1Gi}
+  storage:
+    size: 1Gi
+    # Default: the cluster's.
+    className: ""
+  nodeSelector: {}
+  tolerations: []
+
+node:
+  resources:
+    requests: {cpu: "1"}
+    # The tables of a node's shards may take up to 70% of this.
+    limits: {memory: 4Gi}
+  storage:
+    # Up to 7 times what the tables take in memory.
+    size: 20Gi
+    className: ""
+  nodeSelector: {}
+  tolerations: []
+  # Whether a machine for each node is preferred or required.
+  antiAffinity: preferred
+
+tokens:
+  # A Secret with the keys token, read-token and join-token. Default: one is generated.
+  # Set it if you apply the output of helm template, as Argo CD does.
+  existingSecret: ""
+
+tls:
+  # A Secret with the keys tls.crt, tls.key and ca.crt. Turns TLS on.
+  existingSecret: ""
+
+# Checkpoints need either uri or existingClaim.
+checkpoints:
+  # Such as s3://bucket/prefix?region=eu-west-1.
+  uri: ""
+  # A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID.
+  credentialsSecret: ""
+  # A ReadWriteMany claim.
+  existingClaim: ""
+
+metrics:
+  # Add prometheus.io/scrape, port and path to the pods.
+  annotations: false
+  # For the Prometheus Operator.
+  podMonitor:
+    enabled: false
+    labels: {}
+
+# Let a drain take only one pod at a time.
+disruptionBudget: true
+# A pod that is asked to stop writes snapshots.
+terminationGracePeriodSeconds: 600
+
+# Any but root. Set all three to null where the platform assigns them, as OpenShift does.
+podSecurityContext:
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+
+# One that exists, such as for a cloud identity. Its API token is never mounted.
+serviceAccountName: ""
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+
+clusterDomain: cluster.local
+# Set it where the pods' first address is IPv6.
+ipv6: false

@@ -1,0 +1,34 @@
+"""compose.yaml as Compose reads it. This needs no engine."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.compose import NO_COMPOSE, NODES, Stack, compose_program
+
+
+@pytest.fixture(scope="module")
+def services():
+    if not compose_program():
+        pytest.skip(NO_COMPOSE)
+    stack = Stack(BASE_IMAGE="another/base:1", EMBEDPS_HEAD_MEMORY="3g", EMBEDPS_SHARD_MEMORY="9g")
+    return json.loads(stack("--profile", "*", "config", "--format", "json"))["services"]
+
+
+def test_ports_are_published_on_loopback_only(services):
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    # Clients are sent to a shard's own port number.
+    assert all(int(port["published"]) == port["target"] for port in ports)
+
+
+def test_every_mounted_file_exists(services):
+    mounts = [volume for service in services.values() for volume in service.get("volumes", ())]
+    assert {Path(mount["source"]).is_file() for mount in mounts if mount["type"] == "bind"} == {True}
+
+
+def test_the_variables_reach_the_services_and_each_has_a_limit(services):
+    assert services["head"]["build"]["args"] == {"BASE_IMAGE": "another/base:1"}
+    limits = {name: int(service["mem_limit"]) for name, service in services.items()}
+    assert [limits[name] >> 30 for name in NODES] == [3, 9, 9]
