@@ -1,9 +1,10 @@
-"""A two-tower recommender on MovieLens, compared with recommending the most rated films.
+"""A two-tower recommender on a file of ratings, compared with recommending the most rated films.
 
     python examples/two_tower.py ml-latest-small/ratings.csv --room 0.5
 
-It uses the cluster at EMBEDPS_ADDRESS. The latest fifth of each user's ratings is held out. Recall@20 is the
-share of those films among 20 recommendations that the user had not rated before, averaged over users.
+It reads what `psctl demo` reads, and uses the cluster at EMBEDPS_ADDRESS. The latest fifth of each user's
+ratings is held out, or a random fifth if they have no times. Recall@20 is the share of those films among 20
+recommendations that the user had not rated before, averaged over users.
 """
 
 import argparse
@@ -11,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from pyarrow import csv
 from torch import Tensor, nn
 
 import embedps
 from embedps import Feature
-from embedps.torch import EmbeddingCollection, SparseOptimizer
+from embedps.torch import EmbeddingCollection, SparseOptimizer, freeze
+from embedps_server.readers.ratings import read_ratings
 
 DIM, HISTORY, BATCH, TOP = 32, 10, 256, 20
 PADDING = -1
@@ -24,10 +25,13 @@ PADDING = -1
 
 def read_users(path: Path) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each user's films in order of time: those to train on, and those held out."""
-    ratings = csv.read_csv(path)
-    users, films, times = (ratings[name].to_numpy() for name in ("userId", "movieId", "timestamp"))
+    ratings, columns = read_ratings(path)
+    when = "no times" if ratings.times is None else f"column {columns.time + 1} as the time"
+    print(f"{path}: {columns}; {when}")
+    users, films = ratings.users, ratings.items
+    times = np.zeros(len(films)) if ratings.times is None else ratings.times
     # Files are sorted by film, and a model could learn that order from ratings made in the same second.
-    order = np.lexsort((embedps.hash_ids(films), times, users))
+    order = np.lexsort((embedps.hash_ids(films ^ users), times, users))
     by_user = np.split(films[order], np.flatnonzero(np.diff(users[order])) + 1)
     splits = [np.split(each, [len(each) * 4 // 5]) for each in by_user if len(each) >= 5]
     return [past for past, _ in splits], [future for _, future in splits]
@@ -84,8 +88,16 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     parser.add_argument("--room", type=float, default=2, help="the table's capacity, as a share of all films")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--dtype", choices=["float32", "float16", "int8"], default="float32", help="to serve in"
+    )
     options = parser.parse_args(arguments)
-    past, future = read_users(options.ratings)
+    try:
+        past, future = read_users(options.ratings)
+    except embedps.InvalidArgument as error:
+        parser.error(str(error))
+    if not past:
+        parser.error(f"{options.ratings}: expected a user with at least 5 ratings")
     films, counts = np.unique(np.concatenate(past), return_counts=True)
 
     with embedps.connect() as client:
@@ -103,8 +115,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
         model = TwoTower(client, table)
         train(model, past, options.epochs)
         latest = np.stack([windows(each)[-1, 1:] for each in past])
-        with torch.no_grad():
-            scores = model(torch.tensor(latest), torch.tensor(films)).numpy()
+        scores = freeze(model, dtype=options.dtype)(torch.tensor(latest), torch.tensor(films)).numpy()
         stats = table.stats()
 
     ours = recall(scores, films, past, future)
