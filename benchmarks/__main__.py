@@ -19,7 +19,7 @@ from benchmarks.harness.bench import Bench, Case, Settings
 from benchmarks.harness.figures import Figure
 from embedps_server import LocalCluster
 
-_CHARTED_CASE = "peers.reference_step"
+_STEP_CASE, _QUALITY_CASE = "peers.reference_step", "keeping.quality"
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -32,8 +32,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(str(error))
     if options.scale <= 0 or (options.rounds is not None and options.rounds < 1):
         parser.error("--scale and --rounds must be positive")
-    if options.chart and _CHARTED_CASE not in cases:
-        parser.error(f"--chart needs the case {_CHARTED_CASE}")
+    if options.chart and (_STEP_CASE in cases) == (_QUALITY_CASE in cases):
+        parser.error(f"--chart needs the case {_STEP_CASE} or {_QUALITY_CASE}, and not both")
     for path in filter(None, [options.json, options.chart]):
         if not path.parent.is_dir():
             parser.error(f"cannot write {path}: its folder does not exist")
@@ -49,12 +49,13 @@ def main(arguments: list[str] | None = None) -> int:
     results = _run(cases, settings, console)
     if options.json:
         report.save_json(options.json, asdict(settings), results)
-    if options.chart and _CHARTED_CASE in results:
+    if options.chart and any(figure.value for figure in results.get(_QUALITY_CASE, ())):
+        options.chart.write_text(chart.draw_quality(results[_QUALITY_CASE]))
+    if options.chart and _STEP_CASE in results:
         step = Bench(settings, LocalCluster).workload
-        caption = (
-            f"Look up and update {step.samples * step.features:,} ids, dim {step.dim}, Adagrad; {hardware}"
-        )
-        options.chart.write_text(chart.draw(results[_CHARTED_CASE], caption))
+        ids = step.samples * step.features
+        caption = f"{ids:,} ids, dim {step.dim}, Adagrad; trainer and servers share {hardware}"
+        options.chart.write_text(chart.draw(results[_STEP_CASE], caption))
     verdicts = [figure.verdict for figures in results.values() for figure in figures]
     counts = {verdict: verdicts.count(verdict) for verdict in ("met", "missed", "not run", "WRONG")}
     counts["failed"] = len(cases) - len(results)
@@ -88,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     add("names", nargs="*", metavar="SUITE[.CASE]", help=f"default: {' '.join(catalog.suites())}")
     add("--list", action="store_true", help="list the cases and run none")
     add("--json", type=Path, metavar="FILE", help="save the figures and the hardware")
-    add("--chart", type=Path, metavar="FILE", help="draw the reference step as SVG")
+    add("--chart", type=Path, metavar="FILE", help="draw the reference step or the quality as SVG")
     add("--peer", action="append", choices=list(PEERS), help="run only this peer; may be repeated")
     add("--rounds", type=int, help="replace each case's own number of rounds")
     add("--scale", type=float, default=1.0, help="multiply batch and table sizes, to try a case quickly")

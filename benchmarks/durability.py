@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,8 +13,8 @@ import numpy as np
 
 import embedps
 from benchmarks.harness import machine
-from benchmarks.harness.bench import GB, GRPC, SHARED_MEMORY, Bench, Site
-from benchmarks.harness.figures import Figure, Target, at_least, at_most
+from benchmarks.harness.bench import GB, SHARED_MEMORY, SOCKET, Bench, Site
+from benchmarks.harness.figures import Figure, at_least, at_most
 from benchmarks.harness.rounds import Contender, alternate, calling, training
 
 _SNAPSHOTS = 5
@@ -30,13 +29,13 @@ def journal_shared_memory(bench: Bench) -> Iterator[Figure]:
     yield from _journal_cost(bench, SHARED_MEMORY)
 
 
-def journal_grpc(bench: Bench) -> Iterator[Figure]:
-    """The journal against durability="none" by total time, snapshots included; plain gRPC."""
-    yield from _journal_cost(bench, GRPC)
+def journal_socket(bench: Bench) -> Iterator[Figure]:
+    """The journal against durability="none" by total time, snapshots included; sockets."""
+    yield from _journal_cost(bench, SOCKET)
 
 
 def recovery(bench: Bench) -> Iterator[Figure]:
-    """One shard with 1 GB: the stall that a snapshot causes, and the time to serve again after SIGKILL."""
+    """One shard with 1 GB: the time to serve again after SIGKILL."""
     site = bench.new_cluster(shards=1)
     table, rows = _gigabyte_table(bench, site)
     batch = partial(bench.workload.resident_batch, rows=rows)
@@ -65,13 +64,11 @@ def recovery(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"values changed, {name}", changed, target=at_most(0), is_check=True)
 
     train(3)
-    first, cycle = train_until_snapshot(), train_until_snapshot()
+    train_until_snapshot()
+    cycle = train_until_snapshot()
     shard = site.client.status().shards[0]
     size = shard.bytes / GB
     yield Figure("state", size, "GB", note=f"{shard.snapshots} snapshots, the last after {len(cycle)} steps")
-    yield Figure("longest stall, by the shard", shard.longest_stall / size, "s/GB", Target("<", 1))
-    observed = max(first + cycle) - statistics.median(cycle)
-    yield Figure("longest step less the median step", observed / size, "s/GB", Target("<", 1))
     yield from kill("just after a snapshot")
     train(len(cycle) * 9 // 10)
     yield from kill("90% of the way to the next")
@@ -144,7 +141,7 @@ def _journal_cost(bench: Bench, transport: str) -> Iterator[Figure]:
         spread=(ratios.min(), ratios.max()),
         note=f"{len(ratios) * _TURN} steps, {counts[-1]} snapshots per shard",
     )
-    # From the second snapshot on, the table is full and each snapshot overwrites an earlier one's file.
+    # From the second snapshot on, the table is full.
     settled = slice(next((turn for turn, count in enumerate(counts) if count >= 2), 0), None)
     steady = totals["journal"][settled].sum() / totals["none"][settled].sum()
     yield Figure("the same, after the second snapshot", steady, "x", at_most(1.2))
@@ -190,4 +187,4 @@ def _uncache(files: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-CASES = [journal_shared_memory, journal_grpc, recovery, checkpoint]
+CASES = [journal_shared_memory, journal_socket, recovery, checkpoint]

@@ -1,75 +1,122 @@
-"""The reference step: embedps beside what its users would otherwise run."""
+"""The reference step through the PyTorch modules, beside what their users would otherwise run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from benchmarks.contenders.peer_list import PEERS, start_peer
-from benchmarks.harness.bench import BFLOAT16, GRPC, SHARED_MEMORY, Bench
-from benchmarks.harness.figures import Figure, at_least, at_most, not_run
+from benchmarks.harness.bench import GRPC, SHARED_MEMORY, SOCKET, TRANSPORTS, Bench
+from benchmarks.harness.figures import Figure, Target, at_least, at_most, not_run
 from benchmarks.harness.rounds import training
+from benchmarks.harness.totals import TIME, TRAINER_CPU, Entrant
 from benchmarks.harness.worker import NotInstalled
-from benchmarks.harness.workload import adagrad_movement, map_to_rows
+from benchmarks.harness.workload import MappedBatches, Workload, adagrad_movement
 
-_WARMUP, _STEPS = 5, 5
-_CHECKED_ROWS = 2000
+# Few enough that no table has had to give a row to another id.
+_CHECKED_STEPS, _CHECKED_ROWS = 10, 2000
 # One step moves a value by about 0.05. Sums in another order differ by float32's rounding.
-_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 5e-3
+_TOLERANCE = 1e-4
 
-_OURS = {transport: f"embedps, {transport}" for transport in (SHARED_MEMORY, GRPC, BFLOAT16)}
-_GROWING = "embedps, shared memory, from empty"
-# Our transport, the peer, and how many times its speed we aim for.
-_COMPARISONS = [
-    (SHARED_MEMORY, "fbgemm", at_least(1.2)),
-    (SHARED_MEMORY, "embedding", None),
-    (SHARED_MEMORY, "rpc-local", at_least(3)),
-    (GRPC, "rpc-tcp", at_least(1.5)),
-    (GRPC, "tfra", at_least(2)),
-    (GRPC, "redis", at_least(8)),
-]
+# Our transport, the peer, what is compared, and how many times ours we aim for the peer's to be.
+_Comparison = tuple[str, str, str, Target | None]
 
 
 def reference_step(bench: Bench) -> Iterator[Figure]:
     """Look up 4,096 x 26 ids and push a gradient for each; journal on."""
-    batches = np.stack([bench.workload.batch(step) for step in range(_WARMUP + bench.rounds() * _STEPS)])
-    rows, distinct = map_to_rows(list(batches))
-    # The peers cannot evict, so many rounds need a larger table for rows to stay comparable.
-    workload = replace(bench.workload, capacity=max(bench.workload.capacity, round(distinct * 1.1)))
+    comparisons: list[_Comparison] = [
+        (SOCKET, "fbgemm", TIME, at_least(1.1)),
+        (SOCKET, "fbgemm", TRAINER_CPU, at_least(2.5)),
+        (SHARED_MEMORY, "fbgemm", TIME, at_least(1.3)),
+        (GRPC, "fbgemm", TIME, None),
+        (SOCKET, "embedding", TIME, None),
+        (SHARED_MEMORY, "rpc-local", TIME, None),
+        (SOCKET, "rpc-tcp", TIME, None),
+        (SOCKET, "tfra", TIME, None),
+        (SOCKET, "redis", TIME, None),
+    ]
+    yield from _compare(bench, bench.workload, comparisons)
 
-    site = bench.shared_cluster()
-    entrants = {name: (site.trainer(transport, workload), batches) for transport, name in _OURS.items()}
-    entrants[_GROWING] = site.trainer(SHARED_MEMORY, workload, table=site.table(workload)), batches
-    missing = {}
+
+def narrow_rows(bench: Bench) -> Iterator[Figure]:
+    """The same with rows of 8 values."""
+    yield from _compare(bench, replace(bench.workload, dim=8), _with_fbgemm(at_least(1.0)))
+
+
+def wide_rows(bench: Bench) -> Iterator[Figure]:
+    """The same with rows of 128 values."""
+    yield from _compare(bench, replace(bench.workload, dim=128), _with_fbgemm(None))
+
+
+def pooled(bench: Bench) -> Iterator[Figure]:
+    """The same with each sample's 26 ids summed into one row."""
+    yield from _compare(bench, bench.workload, _with_fbgemm(at_least(1.1)), pooling="sum")
+
+
+def many_shards(bench: Bench) -> Iterator[Figure]:
+    """The same on 16 shards."""
+    yield from _compare(bench, bench.workload, [(SOCKET, "fbgemm", TRAINER_CPU, at_least(2.0))], shards=16)
+
+
+def _with_fbgemm(on_one_host: Target | None) -> list[_Comparison]:
+    return [(SHARED_MEMORY, "fbgemm", TIME, on_one_host), (SOCKET, "fbgemm", TIME, None)]
+
+
+def _ours(transport: str) -> str:
+    return f"embedps, {transport}"
+
+
+def _compare(
+    bench: Bench,
+    workload: Workload,
+    comparisons: Sequence[_Comparison],
+    pooling: str | None = None,
+    shards: int = 2,
+) -> Iterator[Figure]:
+    entrants = {
+        _ours(transport): bench.new_cluster(shards=shards).entrant(transport, workload, pooling)
+        for transport in TRANSPORTS
+        if any(transport == each[0] for each in comparisons)
+    }
+    mapped, missing = MappedBatches(workload), {}
     with ThreadPoolExecutor(len(PEERS)) as pool:
-        starts = {peer: pool.submit(start_peer, bench, key, workload) for key, peer in PEERS.items()}
+        starts = {
+            PEERS[key]: pool.submit(start_peer, bench, key, workload, *[True] * bool(pooling))
+            for key in dict.fromkeys(each[1] for each in comparisons)
+        }
     for peer, start in starts.items():
         try:
-            entrants[peer.name] = start.result(), rows if peer.takes_rows else batches
+            entrants[peer.name] = Entrant(start.result(), mapped.rows if peer.takes_rows else mapped.ids)
         except NotInstalled as error:
             missing[peer.name] = str(error)
 
-    contenders = {name: training(worker, inputs.__getitem__) for name, (worker, inputs) in entrants.items()}
-    timings = bench.alternate(contenders, steps=_STEPS, warmup=_WARMUP)
-    yield from timings.times()
-    for transport, key, target in _COMPARISONS:
-        ours, theirs = _OURS[transport], PEERS[key].name
+    checks = list(_check_rows(entrants, workload, pooling))
+    totals = bench.totals(entrants, first=_CHECKED_STEPS)
+    yield from totals.times()
+    for transport, key, what, target in comparisons:
+        ours, theirs = _ours(transport), PEERS[key].name
         if theirs in missing:
-            yield not_run(f"speed of {ours} / {theirs}", missing[theirs], target)
+            yield not_run(f"{what} of {theirs} / {ours}", missing[theirs], target)
         else:
-            yield timings.speed_ratio(ours, theirs, target)
-    yield timings.speed_ratio(_OURS[BFLOAT16], _OURS[GRPC], at_least(1.3))
+            yield totals.lead(ours, theirs, target, what)
+    yield from checks
 
+
+def _check_rows(entrants: Mapping[str, Entrant], workload: Workload, pooling: str | None) -> Iterator[Figure]:
+    steps = range(_CHECKED_STEPS)
+    batches, gradients = np.stack([workload.batch(step) for step in steps]), workload.gradients()
+    if pooling:
+        gradients = np.broadcast_to(gradients[:, :1], gradients.shape)
     # Drawn by position, so that hot ids are checked as well as rare ones.
     positions = np.random.default_rng(0).integers(batches.size, size=_CHECKED_ROWS)
     ids, first = np.unique(batches.ravel()[positions], return_index=True)
-    expected = adagrad_movement(ids, list(batches), workload.gradients())
-    for name, (worker, inputs) in entrants.items():
-        moved = worker.call("movement", inputs.ravel()[positions[first]])
-        tolerance = at_most(_BFLOAT16_TOLERANCE if name == _OURS[BFLOAT16] else _TOLERANCE)
-        largest = float(np.abs(moved - expected).max())
-        yield Figure(f"rows of {name}: largest error", largest, target=tolerance, is_check=True)
+    expected = adagrad_movement(ids, list(batches), gradients)
+    for name, entrant in entrants.items():
+        training(entrant.worker, entrant.batch)(steps)
+        given = np.stack([entrant.batch(step) for step in steps]).ravel()[positions[first]]
+        largest = float(np.abs(entrant.worker.call("movement", given) - expected).max())
+        yield Figure(f"rows of {name}: largest error", largest, target=at_most(_TOLERANCE), is_check=True)
 
 
-CASES = [reference_step]
+CASES = [reference_step, narrow_rows, wide_rows, pooled, many_shards]

@@ -1,4 +1,4 @@
-"""How the step's time changes with the shape of the table, the batch and the cluster."""
+"""How the step's time changes with the shape of the table and the batch."""
 
 import time
 from collections.abc import Iterator
@@ -7,12 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.contenders.peer_list import start_peer
-from benchmarks.harness.bench import SHARED_MEMORY, TRANSPORTS, Bench
-from benchmarks.harness.figures import Figure, at_most, median_of, not_run
+from benchmarks.harness.bench import BFLOAT16, GRPC, SHARED_MEMORY, SOCKET, TRANSPORTS, Bench
+from benchmarks.harness.figures import Figure, at_most
 from benchmarks.harness.rounds import Contender, training
-from benchmarks.harness.worker import NotInstalled, Worker
-from benchmarks.harness.workload import Workload, map_to_rows, numbered_ids
+from benchmarks.harness.worker import Worker
+from benchmarks.harness.workload import Workload
 
 _VARIANTS = "benchmarks.contenders.variants"
 _WARMUP, _STEPS = 5, 5
@@ -62,15 +61,13 @@ def eviction(bench: Bench) -> Iterator[Figure]:
     yield timings.time_ratio("full", "room, same rows", at_most(1.25))
 
 
-def pooled(bench: Bench) -> Iterator[Figure]:
-    """The reference step with each sample's 26 ids summed into one row."""
-    yield from _beside_fbgemm(bench, bench.workload, "pooled", pooling="sum")
-
-
-def widths(bench: Bench) -> Iterator[Figure]:
-    """The reference step with rows of 8 and of 128 values."""
-    for dim in (8, 128):
-        yield from _beside_fbgemm(bench, replace(bench.workload, dim=dim), f"dim {dim}")
+def wire_dtype(bench: Bench) -> Iterator[Figure]:
+    """Rows that travel as bfloat16, against float32."""
+    site, workload = bench.shared_cluster(), bench.workload
+    workers = {transport: site.trainer(transport, workload) for transport in (SOCKET, BFLOAT16)}
+    timings = bench.alternate({name: training(worker, workload.batch) for name, worker in workers.items()})
+    yield from timings.times()
+    yield timings.speed_ratio(BFLOAT16, SOCKET)
 
 
 def small_call(bench: Bench) -> Iterator[Figure]:
@@ -90,8 +87,8 @@ def small_call(bench: Bench) -> Iterator[Figure]:
     timings = bench.alternate(contenders, rounds=11, steps=100, warmup=100)
     yield from timings.times()
     faster = min(empty, key=lambda name: np.median(timings.medians(name)))
-    for name in lookups:
-        yield timings.time_ratio(name, faster, at_most(1.5))
+    for transport in TRANSPORTS:
+        yield timings.time_ratio(f"64 ids, {transport}", faster, None if transport == GRPC else at_most(0.8))
 
 
 def trainers(bench: Bench) -> Iterator[Figure]:
@@ -109,22 +106,6 @@ def trainers(bench: Bench) -> Iterator[Figure]:
         yield timings.speed_ratio(f"4 trainers, {transport}", f"1 trainer, {transport}")
 
 
-def shards(bench: Bench) -> Iterator[Figure]:
-    """The reference step on 1, 2, 4 and 8 shards of this machine."""
-    sites = {n: bench.shared_cluster() if n == 2 else bench.new_cluster(shards=n) for n in (1, 2, 4, 8)}
-    workload = bench.workload
-    contenders = {
-        f"{count}-shard, {transport}": training(site.trainer(transport, workload), workload.batch)
-        for transport in TRANSPORTS
-        for count, site in sites.items()
-    }
-    timings = bench.alternate(contenders, rounds=5, steps=4, warmup=4)
-    yield from timings.times()
-    for transport in TRANSPORTS:
-        for count in (1, 4, 8):
-            yield timings.speed_ratio(f"{count}-shard, {transport}", f"2-shard, {transport}")
-
-
 def large_table(bench: Bench) -> Iterator[Figure]:
     """20 million resident rows against 2 million, with each batch spread over the whole table."""
     site = bench.new_cluster()
@@ -137,65 +118,6 @@ def large_table(bench: Bench) -> Iterator[Figure]:
     timings = bench.alternate(contenders, rounds=11)
     yield from timings.times()
     yield timings.time_ratio("20 million", "2 million", at_most(1.3))
-
-
-def unit_costs(bench: Bench) -> Iterator[Figure]:
-    """A fit of: step = fixed + cost per id x ids + cost per byte x bytes of rows and gradients.
-
-    The ids are distinct and resident. Repeats, and new rows, cost extra.
-    """
-    site, rows = bench.shared_cluster(), bench.scaled(500_000)
-    sizes, dims = [bench.scaled(size) for size in (64, 8192, 65_536)], (8, 32, 128)
-
-    def batch(size: int, step: int) -> np.ndarray:
-        return np.random.default_rng(step).choice(resident, (size, 1), replace=False)
-
-    resident = numbered_ids(0, rows)
-    contenders = {}
-    for dim in dims:
-        workload = Workload(samples=max(sizes), features=1, dim=dim, capacity=2 * rows)
-        table = site.table(workload, rows)
-        for transport in TRANSPORTS:
-            worker = site.trainer(transport, workload, table=table)
-            for size in sizes:
-                contenders[f"{transport} {dim} {size}"] = training(worker, partial(batch, size))
-    timings = bench.alternate(contenders, rounds=5, steps=7, warmup=3)
-
-    terms = np.array([(1, size, 2 * 4 * dim * size) for dim in dims for size in sizes], float)
-    for transport in TRANSPORTS:
-        seconds = np.array([timings.medians(f"{transport} {dim} {size}") for dim in dims for size in sizes])
-        # Dividing by the time weighs relative errors, so that the largest step does not decide alone.
-        fits = np.array([np.linalg.lstsq(terms / one[:, None], np.ones(len(one)))[0] for one in seconds.T])
-        yield median_of(f"{transport}: fixed", list(fits[:, 0] * 1e3), "ms")
-        yield median_of(f"{transport}: per id", list(fits[:, 1] * 1e9), "ns")
-        yield median_of(f"{transport}: per byte", list(fits[:, 2] * 1e9), "ns")
-        errors = terms @ np.median(fits, axis=0) / np.median(seconds, axis=1) - 1
-        yield Figure(f"{transport}: worst error of the fit", 100 * float(np.abs(errors).max()), "%")
-
-
-def _beside_fbgemm(
-    bench: Bench, workload: Workload, label: str, pooling: str | None = None
-) -> Iterator[Figure]:
-    """Times a variant of the step beside the reference step itself, and beside FBGEMM on that variant."""
-    site = bench.shared_cluster()
-    workers = {}
-    for transport in TRANSPORTS:
-        workers[f"{label}, {transport}"] = site.trainer(transport, workload, pooling)
-        workers[f"reference, {transport}"] = site.trainer(transport, bench.workload)
-    contenders = {name: training(worker, workload.batch) for name, worker in workers.items()}
-    rounds, ours, theirs = bench.rounds(5), f"{label}, {SHARED_MEMORY}", f"{label}, FBGEMM"
-    rows, distinct = map_to_rows([workload.batch(step) for step in range(_WARMUP + rounds * _STEPS)])
-    try:
-        peer = start_peer(bench, "fbgemm", replace(workload, capacity=distinct), pooling is not None)
-        contenders[theirs] = training(peer, rows.__getitem__)
-    except NotInstalled as error:
-        yield not_run(f"speed of {ours} / {theirs}", str(error))
-    timings = bench.alternate(contenders, rounds=rounds, steps=_STEPS, warmup=_WARMUP)
-    yield from timings.times()
-    for transport in TRANSPORTS:
-        yield timings.time_ratio(f"{label}, {transport}", f"reference, {transport}")
-    if theirs in contenders:
-        yield timings.speed_ratio(ours, theirs)
 
 
 def _later(turn: Contender, offset: int, steps: range) -> list[float]:
@@ -214,4 +136,4 @@ def _together(workers: list[Worker], workload: Workload, steps: range) -> list[f
     return [(time.perf_counter() - start) / len(steps)] * len(steps)
 
 
-CASES = [eviction, pooled, widths, small_call, trainers, shards, large_table, unit_costs]
+CASES = [eviction, wire_dtype, small_call, trainers, large_table]

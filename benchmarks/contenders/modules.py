@@ -10,15 +10,17 @@ import embedps
 from benchmarks.contenders.ours import Embedps
 from benchmarks.contenders.variants import FeatureGroup
 from benchmarks.harness.workload import Ids, Workload
-from embedps.torch import Embedding, EmbeddingCollection, SparseOptimizer
+from embedps.torch import Embedding, EmbeddingBag, EmbeddingCollection, SparseOptimizer
 
 
 class Module(Embedps):
     """The reference step as a forward pass, a backward pass and an optimizer's step."""
 
-    def __init__(self, connection: dict[str, Any], table: str, workload: Workload) -> None:
-        super().__init__(connection, table, workload)
-        self._module = Embedding(self._table)
+    def __init__(
+        self, connection: dict[str, Any], table: str, workload: Workload, pooling: str | None = None
+    ) -> None:
+        super().__init__(connection, table, workload, pooling)
+        self._module = EmbeddingBag(self._table, pooling) if pooling else Embedding(self._table)
         self._optimizer = SparseOptimizer(self._module)
         self._gradient = torch.from_numpy(self._gradients)
 
@@ -50,7 +52,13 @@ class DistantModel:
     """A click model whose shards are reached through `relays`. Its dense part computes on one core."""
 
     def __init__(
-        self, connection: dict[str, Any], table: str, workload: Workload, relays: list[str], prefetch: bool
+        self,
+        connection: dict[str, Any],
+        table: str,
+        workload: Workload,
+        relays: list[str],
+        prefetch: bool,
+        staleness: int,
     ) -> None:
         torch.set_num_threads(1)
         self._client = embedps.connect(**connection)
@@ -59,7 +67,8 @@ class DistantModel:
         self._embedding = Embedding(self._client.table(table))
         width = workload.features * workload.dim
         self._layers = nn.Sequential(nn.Flatten(), nn.Linear(width, 512), nn.ReLU(), nn.Linear(512, 1))
-        self._optimizers = torch.optim.SGD(self._layers.parameters(), 0.01), SparseOptimizer(self._embedding)
+        self._dense = torch.optim.SGD(self._layers.parameters(), 0.01)
+        self._sparse = SparseOptimizer(self._embedding, staleness=staleness)
         self._prefetch = prefetch
         self._next: Any = None
         self._waits: list[list[float]] = []
@@ -74,17 +83,19 @@ class DistantModel:
             start = time.perf_counter()
             embeddings = self._embedding(batch if self._next is None else self._next)
             self._next = self._embedding.prefetch(batch) if self._prefetch else batch
-            waits.append(time.perf_counter() - start)
+            wait = time.perf_counter() - start
             self._layers(embeddings).square().mean().backward()
-            for optimizer in self._optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
+            self._dense.step()
+            self._dense.zero_grad()
+            pushing = time.perf_counter()
+            self._sparse.step()
             seconds.append(time.perf_counter() - start)
+            waits.append(wait + time.perf_counter() - pushing)
         self._waits.append(waits)
         return seconds
 
     def waits(self) -> list[list[float]]:
-        """For each run but the warm-up, the seconds that each step spent in the module, prefetch included."""
+        """For each run but the warm-up, the seconds that each step spent in the module and its optimizer."""
         return self._waits[1:]
 
     def close(self) -> None:

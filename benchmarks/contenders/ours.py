@@ -16,8 +16,8 @@ class Embedps(Trainer):
         self._client = embedps.connect(**connection)
         self._table = self._client.table(table)
         in_use = {shard.transport for shard in self._client.status().shards}
-        if connection["transport"] == "auto" and in_use != {"shared memory"}:
-            raise RuntimeError("the client fell back to gRPC where shared memory was to be measured")
+        if in_use != {connection["transport"].replace("auto", "shared memory")}:
+            raise RuntimeError(f"the client fell back to {in_use}")
         self._pooling = pooling
         gradients = workload.gradients()
         self._gradients = gradients[:, 0].copy() if pooling else gradients
@@ -31,7 +31,9 @@ class Embedps(Trainer):
         """Peers start from zeros. Ours start from the default initializer, which a twin table repeats."""
         spec = self._table.spec
         twin = self._client.create_table(f"{spec.name}-twin", spec.value_shape, spec.capacity, seed=spec.seed)
-        return self._table.get(ids, insert=False) - twin.get(ids)
+        moved = self._table.get(ids, insert=False) - twin.get(ids)
+        self._client.drop_table(twin.name)
+        return moved
 
     def close(self) -> None:
         self._client.close()

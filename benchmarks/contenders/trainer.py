@@ -20,9 +20,14 @@ class Trainer(ABC):
         self._batches = [self.prepare(batch) for batch in batches]
 
     def run(self) -> list[float]:
-        seconds = []
+        seconds, cpu_before = [], time.process_time()
         for batch in self._batches:
             start = time.perf_counter()
             self.step(batch)
             seconds.append(time.perf_counter() - start)
+        self._cpu_seconds = time.process_time() - cpu_before
         return seconds
+
+    def cpu_seconds(self) -> float:
+        """What the last run took of this process, in all its threads."""
+        return self._cpu_seconds

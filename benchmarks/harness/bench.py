@@ -12,18 +12,20 @@ import embedps
 from benchmarks.harness import rounds as _rounds
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.rounds import Contender, Timings
+from benchmarks.harness.totals import Entrant, Totals
 from benchmarks.harness.worker import Worker
 from benchmarks.harness.workload import EPSILON, LEARNING_RATE, Workload, numbered_ids
 from embedps_server import LocalCluster
 
-SHARED_MEMORY, GRPC, BFLOAT16 = "shared memory", "gRPC", "gRPC bfloat16"
-TRANSPORTS = (SHARED_MEMORY, GRPC)
+SHARED_MEMORY, SOCKET, GRPC, BFLOAT16 = "shared memory", "socket", "gRPC", "socket bfloat16"
+TRANSPORTS = (SHARED_MEMORY, SOCKET, GRPC)
 GB = 10**9
 
 _CONNECT_OPTIONS = {
     SHARED_MEMORY: {"transport": "auto"},
+    SOCKET: {"transport": "socket"},
     GRPC: {"transport": "grpc"},
-    BFLOAT16: {"transport": "grpc", "wire_dtype": "bfloat16"},
+    BFLOAT16: {"transport": "socket", "wire_dtype": "bfloat16"},
 }
 # Several sites can stand for the shared cluster, and a name used twice would give the same table.
 _table_numbers = itertools.count()
@@ -87,6 +89,14 @@ class Bench:
     ) -> Timings:
         return _rounds.alternate(contenders, rounds=self.rounds(rounds), steps=steps, warmup=warmup)
 
+    def totals(self, entrants: Mapping[str, Entrant], first: int = 0) -> Totals:
+        """The warm-up is longer than the time between two snapshots, after which journal files are reused."""
+        return Totals(entrants, self.rounds(8), max(self.scaled(50), 5), warmup_rounds=3, first=first)
+
+    def apart(self) -> "Bench":
+        """For resources that end before the case does."""
+        return Bench(self.settings, self._shared_cluster)
+
     def _site(self, cluster: LocalCluster) -> "Site":
         client = self._cleanup.enter_context(embedps.connect(cluster.address, transport="grpc"))
         site = Site(self, cluster.address, client)
@@ -113,18 +123,18 @@ class Site:
             raise RuntimeError(f"a shard does not answer: {shards}")
         return pids
 
-    def table(self, workload: Workload, rows: int = 0) -> embedps.Table:
+    def table(self, workload: Workload, rows: int = 0, **options: Any) -> embedps.Table:
         """A new Adagrad table that holds `numbered_ids(0, rows)`."""
-        optimizer = embedps.optim.Adagrad(lr=LEARNING_RATE, eps=EPSILON)
+        options.setdefault("optimizer", embedps.optim.Adagrad(lr=LEARNING_RATE, eps=EPSILON))
         table = self.client.create_table(
-            f"bench{next(_table_numbers)}", workload.dim, workload.capacity, optimizer=optimizer
+            f"bench{next(_table_numbers)}", workload.dim, workload.capacity, **options
         )
         self.fill(table, 0, rows)
         return table
 
-    def full_table(self, workload: Workload) -> embedps.Table:
+    def full_table(self, workload: Workload, **options: Any) -> embedps.Table:
         """A table as it is after long service: its memory is taken, and every new id evicts a row."""
-        table, unused = self.table(workload), workload.features * workload.vocabulary
+        table, unused = self.table(workload, **options), workload.features * workload.vocabulary
         self.fill(table, unused, unused + round(1.02 * workload.capacity))
         return table
 
@@ -145,6 +155,11 @@ class Site:
         """A worker that trains `table`, or a new one that is full of other ids."""
         name = (self.full_table(workload) if table is None else table).name
         return self._bench.worker(kind, self.connection(transport), name, workload, *args)
+
+    def entrant(self, transport: str, workload: Workload, pooling: str | None = None) -> Entrant:
+        """A trainer that uses the PyTorch modules, on a table that is full of other ids."""
+        worker = self.trainer(transport, workload, pooling, kind="benchmarks.contenders.modules:Module")
+        return Entrant(worker, workload.batch, self.shard_pids())
 
     def drop_tables(self) -> None:
         for table in self.client.tables():

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import time
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
@@ -34,13 +35,13 @@ def describe() -> dict[str, object]:
 
 def wait_until_idle() -> float:
     """Waits for this process's descendants to finish background work; returns how long that went on."""
-    processes = psutil.Process().children(recursive=True)
+    pids = [child.pid for child in psutil.Process().children(recursive=True)]
     start = time.perf_counter()
     busy = 0.0
     while busy < _LONGEST_WAIT:
-        before = _cpu_seconds(processes)
+        before = cpu_seconds(pids)
         time.sleep(_WINDOW)
-        if _cpu_seconds(processes) - before < _IDLE_CORES * _WINDOW:
+        if cpu_seconds(pids) - before < _IDLE_CORES * _WINDOW:
             break
         busy = time.perf_counter() - start
     return busy
@@ -63,9 +64,10 @@ def _status_bytes(pid: int, key: str) -> int:
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().split(f"{key}:")[1].split()[0])
 
 
-def _cpu_seconds(processes: list[psutil.Process]) -> float:
+def cpu_seconds(pids: Iterable[int]) -> float:
     total = 0.0
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:2])
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            # The clock that clock_getcpuclockid(3) gives. /proc counts only whole ticks.
+            total += time.clock_gettime(~pid << 3 | 2)
     return total

@@ -18,7 +18,7 @@ _STYLES = {"met": "green", "missed": "yellow", "WRONG": "bold red", "not run": "
 
 
 def print_figures(console: Console, figures: Sequence[Figure]) -> None:
-    table = Table("", "Median", "Range of rounds", "Target", "", "", box=box.SIMPLE_HEAD)
+    table = Table("", "Result", "Range of rounds", "Target", "", "", box=box.SIMPLE_HEAD)
     for column in table.columns[1:4]:
         column.justify, column.no_wrap = "right", True
     for figure in figures:

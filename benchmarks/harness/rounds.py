@@ -72,7 +72,7 @@ def alternate(
     All take the same step numbers. The order reverses every round, and a turn starts only once every
     process is idle. `until` is asked after each round, and can end the run early.
     """
-    for turn in contenders.values():
+    for turn in contenders.values() if warmup else ():
         turn(range(warmup))
     timings = Timings({name: [] for name in contenders})
     order = list(contenders)

@@ -27,7 +27,11 @@ class Workload:
 
     def batch(self, step: int) -> Ids:
         """Ids of shape (samples, features): new at every step, the same for every contender."""
-        return _batch(self.samples, self.features, self.vocabulary, step)
+        return scramble(self.numbers(step))
+
+    def numbers(self, step: int) -> Ids:
+        """That batch before it is scrambled."""
+        return _numbers(self.samples, self.features, self.vocabulary, step)
 
     def resident_batch(self, step: int, rows: int) -> Ids:
         """That batch, repeats and all, spread evenly over the ids `numbered_ids(0, rows)`."""
@@ -49,13 +53,28 @@ def numbered_ids(start: int, stop: int) -> Ids:
     return scramble(np.arange(start, stop))
 
 
-def map_to_rows(batches: Sequence[Ids]) -> tuple[Ids, int]:
-    """The batches as row numbers, in order of first appearance, and how many rows there are."""
-    ids = np.stack(batches)
-    _, first, inverse = np.unique(ids.ravel(), return_index=True, return_inverse=True)
-    rows = np.empty(len(first), np.int64)
-    rows[np.argsort(first)] = np.arange(len(first))
-    return rows[inverse].reshape(ids.shape), len(first)
+class MappedBatches:
+    """A workload's batches for a table that cannot evict: ids take rows in order of first appearance.
+
+    Once all rows are taken, that starts again at the first, so the table is as large as ours.
+    """
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._taken, self._steps = workload, 0, 0
+        self._row_of = np.full(workload.features * workload.vocabulary, -1, np.int32)
+
+    def rows(self, step: int) -> Ids:
+        while self._steps <= step:
+            numbers = self._workload.numbers(self._steps).ravel()
+            new = numbers[self._row_of[numbers] < 0]
+            new = new[np.sort(np.unique(new, return_index=True)[1])]
+            self._row_of[new] = (self._taken + np.arange(len(new))) % self._workload.capacity
+            self._taken, self._steps = self._taken + len(new), self._steps + 1
+        return self._row_of[self._workload.numbers(step)].astype(np.int64)
+
+    def ids(self, step: int) -> Ids:
+        """For a hash table."""
+        return scramble(self.rows(step))
 
 
 def adagrad_movement(ids: Ids, batches: Sequence[Ids], gradients: Floats) -> NDArray[np.float64]:
@@ -72,11 +91,11 @@ def adagrad_movement(ids: Ids, batches: Sequence[Ids], gradients: Floats) -> NDA
 
 
 @lru_cache(maxsize=128)
-def _batch(samples: int, features: int, vocabulary: int, step: int) -> Ids:
+def _numbers(samples: int, features: int, vocabulary: int, step: int) -> Ids:
     ranks = np.searchsorted(
         _zipf_cdf(vocabulary), np.random.default_rng([1, step]).random((samples, features))
     )
-    return scramble(ranks + np.arange(features) * vocabulary)
+    return ranks + np.arange(features) * vocabulary
 
 
 @cache
