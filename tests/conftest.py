@@ -7,6 +7,7 @@ import pytest
 
 from embedps_server import LocalCluster
 from tests.support.clients import TRANSPORTS, tidy_client
+from tests.support.servers import Servers
 
 
 def pytest_sessionstart():
@@ -31,6 +32,12 @@ def _no_settings_from_outside():
 @pytest.fixture(scope="session")
 def cluster():
     with LocalCluster(shards=2) as running:
+        yield running
+
+
+@pytest.fixture
+def servers():
+    with Servers(shards=2) as running:
         yield running
 
 

@@ -2,13 +2,6 @@ import pytest
 
 import embedps
 from tests.support.clients import TRANSPORTS
-from tests.support.servers import Servers
-
-
-@pytest.fixture
-def servers():
-    with Servers(shards=2) as running:
-        yield running
 
 
 @pytest.fixture

@@ -1,13 +1,6 @@
 import pytest
 
 import embedps
-from tests.support.servers import Servers
-
-
-@pytest.fixture
-def servers():
-    with Servers(shards=2) as running:
-        yield running
 
 
 @pytest.fixture

@@ -21,12 +21,6 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 @pytest.fixture
-def servers():
-    with Servers(shards=2) as running:
-        yield running
-
-
-@pytest.fixture
 def client(servers):
     with embedps.connect(servers.address) as connected:
         yield connected

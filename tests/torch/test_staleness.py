@@ -14,15 +14,8 @@ import torch
 import embedps
 import embedps.torch as et
 from embedps import optim
-from tests.support.servers import Servers
 from tests.support.sums import IDS, sums, sums_table
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def servers():
-    with Servers(shards=2) as running:
-        yield running
 
 
 @pytest.fixture
