@@ -1,11 +1,13 @@
 """The client's side of one shard: its channel, its session, its sockets and its shared memory."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import grpc
 
 from embedps._core.jit import Bytes
+from embedps._core.locking import under_lock
 from embedps._transport.forks import traffic
 from embedps._transport.runtime import Runtime
 from embedps._transport.segments import SegmentPool
@@ -27,6 +29,7 @@ class Link:
         self._closed = False
         self._ca_file, self._metadata = settings.ca_file, call_metadata(settings.token)
         self.session: Session | None = None
+        self._session_lock = threading.RLock()
         self.segments = SegmentPool(self._open_segment) if settings.transport == "auto" else None
         self._may_use_sockets = settings.transport != "grpc" and settings.ca_file is None
         self.connect(address)
@@ -71,12 +74,18 @@ class Link:
             raise
 
     def current_session(self, cluster: int, timeout: float) -> Session:
-        session = self.session
-        if session is None:
-            # Threads that get here together open one each, which is harmless.
+        while (session := self.session) is None:
             reply = self.ask("Register", shard_pb2.RegisterRequest(cluster=cluster), timeout)
-            session = self.session = Session(reply.session)
+            # Of threads that get here together the first wins: only calls of one session are ordered.
+            under_lock(self._session_lock, self._replace_session, None, Session(reply.session))
         return session
+
+    def forget_session(self, session: Session | None) -> None:
+        under_lock(self._session_lock, self._replace_session, session, None)
+
+    def _replace_session(self, old: Session | None, new: Session | None) -> None:
+        if self.session is old:
+            self.session = new
 
     def status(self, timeout: float, tables: list[int] | None = None) -> shard_pb2.ShardStatus:
         return self.ask("GetStatus", shard_pb2.GetStatusRequest(tables=tables), timeout)

@@ -2,9 +2,15 @@
 
 import threading
 import weakref
+from typing import Protocol
 
 from embedps._core.locking import under_lock
 from embedps.v1.shard_pb2 import Ticket
+
+
+class Call(Protocol):
+    # Once true, the call is never sent again.
+    released: bool
 
 
 class Session:
@@ -15,18 +21,21 @@ class Session:
         self._lock = threading.RLock()
         self._last = 0
         # The calls that may still be sent. The collector removes from it, so that must not need the lock.
-        self._pending: dict[weakref.ref[object], int] = {}
+        self._pending: dict[weakref.ref[Call], int] = {}
 
-    def issue(self, call: object, ticket: Ticket) -> None:
-        """The number is pending until `close`, or for as long as `call` lives: an error may yet retry it."""
+    def issue(self, call: Call, ticket: Ticket) -> None:
+        """The number is pending until `close`, or while `call` lives unreleased: an error may retry it."""
         under_lock(self._lock, self._issue, call, ticket)
 
-    def _issue(self, call: object, ticket: Ticket) -> None:
+    def _issue(self, call: Call, ticket: Ticket) -> None:
         self._last += 1
         # A callback written in Python could swallow a Ctrl-C.
         self._pending[weakref.ref(call, self._pending.pop)] = self._last
         ticket.session, ticket.sequence = self.id, self._last
-        ticket.lowest_pending = min(self._pending.values(), default=self._last)
+        # Each is asked, since Ctrl-C may release a call while its thread is here.
+        pending = self._pending.copy().items()
+        numbers = [number for other, number in pending if (alive := other()) and not alive.released]
+        ticket.lowest_pending = min(numbers, default=self._last)
 
-    def close(self, call: object) -> None:
+    def close(self, call: Call) -> None:
         self._pending.pop(weakref.ref(call), None)

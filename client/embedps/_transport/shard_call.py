@@ -36,6 +36,7 @@ class ShardCall:
     reply_columns: Columns
     # Whether an attempt went out that the shard did not refuse.
     maybe_applied = False
+    released = False
     # The one that issued its ticket.
     _session: Session | None = None
     _segment: segments.Segment | None = None
@@ -43,7 +44,6 @@ class ShardCall:
     _transfer: Transfer | None = None
     # Once a socket has failed this call, gRPC repeats it.
     _avoids_sockets = False
-    _released = False
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class ShardCall:
                 until(deadline, self.link.where, self._attempt, between, self.least_seconds)
 
     def _attempt(self, timeout: float) -> None:
-        if self._released:
+        if self.released:
             raise Error("the call was given up")
         end, session = time.monotonic() + timeout, self._session
         if self.changes and session is None:
@@ -134,7 +134,7 @@ class ShardCall:
             session.issue(self, request.call.ticket)
             self._session = session
             # Its ticket may be newer than that of a call which was made in its place.
-            if self._released:
+            if self.released:
                 raise Error("the call was given up")
         if segment is None:
             return pack(request, self._data)
@@ -160,8 +160,9 @@ class ShardCall:
         refused = is_refusal(failure)
         if self.link.segments is not None and failure.code() == grpc.StatusCode.UNAVAILABLE:
             self.link.segments.reset()
-        if refused and failure.code() == OutcomeUnknown.status:
-            self.link.session = None
+        # A released call is meant to be refused so. Its session must stay, to shut out others like it.
+        if refused and failure.code() == OutcomeUnknown.status and not self.released:
+            self.link.forget_session(self._session)
             if not self.maybe_applied:
                 # The shard forgot us while we were idle. Nothing is in doubt, so start a new session.
                 self._close_ticket()
@@ -175,10 +176,8 @@ class ShardCall:
 
     def release(self) -> None:
         """No attempt follows, and the shard refuses one that arrives after the session's next call."""
-        self._released = True
-        if self.reply is None:
-            self._close_ticket()
-        elif self._segment is not None and self.link.segments is not None:
+        self.released = True
+        if self.reply is not None and self._segment is not None and self.link.segments is not None:
             segment, self._segment = self._segment, None
             self.link.segments.give_back(segment)
 
