@@ -8,6 +8,9 @@ from typing import Literal
 Durability = Literal["journal", "fsync", "none"]
 # The version of the placement. There is only one until shards can be added to a running cluster.
 EPOCH = 1
+MAX_REPLICAS = 5
+# Carries `Catalog.tenure` to the shards.
+TENURE_HEADER = "embedps-tenure"
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,32 @@ class Security:
     # PEM files. With a certificate, the process serves TLS only.
     cert_file: Path | None = None
     key_file: Path | None = None
-    # What the coordinator verifies shards against; the certificate itself if unset.
+    # What it verifies the other processes against; the certificate itself if unset.
     ca_file: Path | None = None
     # Of the second token, which may only read. The head sends nodes this, and not the token.
     read_token_digest: str = field(default="", repr=False)
+
+    @property
+    def trusted(self) -> Path | None:
+        return self.ca_file or self.cert_file
+
+
+@dataclass(frozen=True)
+class EtcdAccess:
+    # host:port of its members.
+    endpoints: tuple[str, ...]
+    # Tells this cluster's keys from others'.
+    name: str
+    # PEM files. With `ca_file`, etcd is reached by TLS.
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+    @property
+    def url(self) -> str:
+        return f"etcd://{','.join(self.endpoints)}/{self.name}"
 
 
 def digest_of(token: str) -> str:
@@ -38,7 +63,7 @@ class Listener:
 
 @dataclass(frozen=True)
 class ShardAddress:
-    # Where the coordinator and clients reach the shard.
+    # Where the coordinator and clients reach a replica. Empty while it has no place.
     address: str
     # Where clients that reached the coordinator over loopback do, if its port is published there.
     loopback_address: str = ""
@@ -59,14 +84,28 @@ class ShardConfig:
     # Shards on this machine, which share that default.
     neighbours: int = 1
     node: str = ""
+    # Its number, and how many the shard has.
+    replica: int = 0
+    replicas: int = 1
 
 
 @dataclass(frozen=True)
 class CoordinatorConfig:
     listener: Listener
     folder: Path
+    # Replica 0 of each shard, then replica 1 of each, and so on. A replica's position is its "seat".
     shards: tuple[ShardAddress, ...]
     # An absolute path or a pyarrow URI that every node can reach.
     checkpoint_dir: str
     durability: Durability = "journal"
     security: Security = Security()
+    replicas: int = 1
+    min_replicas: int = 1
+    # Unset, the catalog is a file in `folder`.
+    etcd: EtcdAccess | None = None
+    # With etcd: the host:port at which the other coordinators and clients reach this one.
+    address: str = ""
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.shards) // self.replicas

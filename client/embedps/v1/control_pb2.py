@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from embedps.v1 import table_pb2 as embedps_dot_v1_dot_table__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/control.proto\x12\nembedps.v1\x1a\x16\x65mbedps/v1/table.proto\"\x9c\x03\n\x06\x43hange\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12\n\n\x02id\x18\x04 \x01(\x06\x12%\n\x06tables\x18\x05 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12.\n\x06\x63opies\x18\x06 \x03(\x0b\x32\x1e.embedps.v1.Change.CopiesEntry\x12*\n\x07restore\x18\x07 \x01(\x0b\x32\x19.embedps.v1.RestoreSource\x12%\n\x06\x62\x65\x66ore\x18\x08 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12\x0f\n\x07\x64\x65\x63ided\x18\t \x01(\x08\x12\x36\n\nunreadable\x18\n \x03(\x0b\x32\".embedps.v1.Change.UnreadableEntry\x1a-\n\x0b\x43opiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0fUnreadableEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"0\n\x0f\x43heckpointFiles\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x06\"\xba\x01\n\rRestoreSource\x12*\n\x05\x66iles\x18\x01 \x01(\x0b\x32\x1b.embedps.v1.CheckpointFiles\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12;\n\tpositions\x18\x03 \x03(\x0b\x32(.embedps.v1.RestoreSource.PositionsEntry\x1a\x30\n\x0ePositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"e\n\x16WriteCheckpointRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12*\n\x05\x66iles\x18\x02 \x01(\x0b\x32\x1b.embedps.v1.CheckpointFiles\x12\x0e\n\x06tables\x18\x03 \x03(\x04\"4\n\x04Work\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x03 \x01(\x04\x32\xb6\x01\n\x0cShardControl\x12-\n\x05Stage\x12\x12.embedps.v1.Change\x1a\x10.embedps.v1.Work\x12.\n\x06\x43ommit\x12\x12.embedps.v1.Change\x1a\x10.embedps.v1.Work\x12G\n\x0fWriteCheckpoint\x12\".embedps.v1.WriteCheckpointRequest\x1a\x10.embedps.v1.Workb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/control.proto\x12\nembedps.v1\x1a\x16\x65mbedps/v1/table.proto\"\x0f\n\rRecallRequest\"A\n\x0bRecallReply\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x0e\n\x06tenure\x18\x02 \x01(\x04\",\n\rDigestRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\n\n\x02id\x18\x02 \x01(\x06\"O\n\x0b\x44igestReply\x12\r\n\x05index\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x10\n\x08progress\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\x9c\x03\n\x06\x43hange\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12\n\n\x02id\x18\x04 \x01(\x06\x12%\n\x06tables\x18\x05 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12.\n\x06\x63opies\x18\x06 \x03(\x0b\x32\x1e.embedps.v1.Change.CopiesEntry\x12*\n\x07restore\x18\x07 \x01(\x0b\x32\x19.embedps.v1.RestoreSource\x12%\n\x06\x62\x65\x66ore\x18\x08 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12\x0f\n\x07\x64\x65\x63ided\x18\t \x01(\x08\x12\x36\n\nunreadable\x18\n \x03(\x0b\x32\".embedps.v1.Change.UnreadableEntry\x1a-\n\x0b\x43opiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0fUnreadableEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"0\n\x0f\x43heckpointFiles\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x06\"\xba\x01\n\rRestoreSource\x12*\n\x05\x66iles\x18\x01 \x01(\x0b\x32\x1b.embedps.v1.CheckpointFiles\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12;\n\tpositions\x18\x03 \x03(\x0b\x32(.embedps.v1.RestoreSource.PositionsEntry\x1a\x30\n\x0ePositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"e\n\x16WriteCheckpointRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12*\n\x05\x66iles\x18\x02 \x01(\x0b\x32\x1b.embedps.v1.CheckpointFiles\x12\x0e\n\x06tables\x18\x03 \x03(\x04\"4\n\x04Work\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x03 \x01(\x04\x32\xb2\x02\n\x0cShardControl\x12-\n\x05Stage\x12\x12.embedps.v1.Change\x1a\x10.embedps.v1.Work\x12.\n\x06\x43ommit\x12\x12.embedps.v1.Change\x1a\x10.embedps.v1.Work\x12G\n\x0fWriteCheckpoint\x12\".embedps.v1.WriteCheckpointRequest\x1a\x10.embedps.v1.Work\x12<\n\x06Recall\x12\x19.embedps.v1.RecallRequest\x1a\x17.embedps.v1.RecallReply\x12<\n\x06\x44igest\x12\x19.embedps.v1.DigestRequest\x1a\x17.embedps.v1.DigestReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,22 +28,30 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CHANGE_UNREADABLEENTRY']._serialized_options = b'8\001'
   _globals['_RESTORESOURCE_POSITIONSENTRY']._options = None
   _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_options = b'8\001'
-  _globals['_CHANGE']._serialized_start=65
-  _globals['_CHANGE']._serialized_end=477
-  _globals['_CHANGE_COPIESENTRY']._serialized_start=381
-  _globals['_CHANGE_COPIESENTRY']._serialized_end=426
-  _globals['_CHANGE_UNREADABLEENTRY']._serialized_start=428
-  _globals['_CHANGE_UNREADABLEENTRY']._serialized_end=477
-  _globals['_CHECKPOINTFILES']._serialized_start=479
-  _globals['_CHECKPOINTFILES']._serialized_end=527
-  _globals['_RESTORESOURCE']._serialized_start=530
-  _globals['_RESTORESOURCE']._serialized_end=716
-  _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_start=668
-  _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_end=716
-  _globals['_WRITECHECKPOINTREQUEST']._serialized_start=718
-  _globals['_WRITECHECKPOINTREQUEST']._serialized_end=819
-  _globals['_WORK']._serialized_start=821
-  _globals['_WORK']._serialized_end=873
-  _globals['_SHARDCONTROL']._serialized_start=876
-  _globals['_SHARDCONTROL']._serialized_end=1058
+  _globals['_RECALLREQUEST']._serialized_start=64
+  _globals['_RECALLREQUEST']._serialized_end=79
+  _globals['_RECALLREPLY']._serialized_start=81
+  _globals['_RECALLREPLY']._serialized_end=146
+  _globals['_DIGESTREQUEST']._serialized_start=148
+  _globals['_DIGESTREQUEST']._serialized_end=192
+  _globals['_DIGESTREPLY']._serialized_start=194
+  _globals['_DIGESTREPLY']._serialized_end=273
+  _globals['_CHANGE']._serialized_start=276
+  _globals['_CHANGE']._serialized_end=688
+  _globals['_CHANGE_COPIESENTRY']._serialized_start=592
+  _globals['_CHANGE_COPIESENTRY']._serialized_end=637
+  _globals['_CHANGE_UNREADABLEENTRY']._serialized_start=639
+  _globals['_CHANGE_UNREADABLEENTRY']._serialized_end=688
+  _globals['_CHECKPOINTFILES']._serialized_start=690
+  _globals['_CHECKPOINTFILES']._serialized_end=738
+  _globals['_RESTORESOURCE']._serialized_start=741
+  _globals['_RESTORESOURCE']._serialized_end=927
+  _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_start=879
+  _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_end=927
+  _globals['_WRITECHECKPOINTREQUEST']._serialized_start=929
+  _globals['_WRITECHECKPOINTREQUEST']._serialized_end=1030
+  _globals['_WORK']._serialized_start=1032
+  _globals['_WORK']._serialized_end=1084
+  _globals['_SHARDCONTROL']._serialized_start=1087
+  _globals['_SHARDCONTROL']._serialized_end=1393
 # @@protoc_insertion_point(module_scope)

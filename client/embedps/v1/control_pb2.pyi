@@ -14,6 +14,95 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class RecallRequest(google.protobuf.message.Message):
+    """Asks for the last change."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RecallRequest = RecallRequest
+
+@typing.final
+class RecallReply(google.protobuf.message.Message):
+    """The last change."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LATEST_FIELD_NUMBER: builtins.int
+    TENURE_FIELD_NUMBER: builtins.int
+    tenure: builtins.int
+    """The latest that it has seen."""
+    @property
+    def latest(self) -> global___Change:
+        """With every table. Unset if the shard has no state."""
+
+    def __init__(
+        self,
+        *,
+        latest: global___Change | None = ...,
+        tenure: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["latest", b"latest"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["latest", b"latest", "tenure", b"tenure"]) -> None: ...
+
+global___RecallReply = RecallReply
+
+@typing.final
+class DigestRequest(google.protobuf.message.Message):
+    """Names one digest of a shard's state, which each replica takes at the same record."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
+    """Cluster.id."""
+    id: builtins.int
+    """Random."""
+    def __init__(
+        self,
+        *,
+        cluster: builtins.int = ...,
+        id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "id", b"id"]) -> None: ...
+
+global___DigestRequest = DigestRequest
+
+@typing.final
+class DigestReply(google.protobuf.message.Message):
+    """How far one replica has come with a digest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """The index of the record that began it; 0 if that has not come."""
+    digest: builtins.bytes
+    """Empty until it is done."""
+    progress: builtins.int
+    """Bytes read so far."""
+    problem: builtins.str
+    """Why it will never be done."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        digest: builtins.bytes = ...,
+        progress: builtins.int = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "index", b"index", "problem", b"problem", "progress", b"progress"]) -> None: ...
+
+global___DigestReply = DigestReply
+
+@typing.final
 class Change(google.protobuf.message.Message):
     """One step of the catalog."""
 

@@ -7,7 +7,8 @@ from embedps.v1 import control_pb2 as embedps_dot_v1_dot_control__pb2
 
 class ShardControlStub(object):
     """A catalog change is staged on every shard, written to the catalog, then committed on every shard.
-    Every call may be repeated.
+    Every call may be repeated. A coordinator sends its Catalog.tenure as the header "embedps-tenure", and a
+    shard that has seen a later one answers UNAVAILABLE. So does a backup, but to Recall and Digest.
     """
 
     def __init__(self, channel):
@@ -31,11 +32,22 @@ class ShardControlStub(object):
                 request_serializer=embedps_dot_v1_dot_control__pb2.WriteCheckpointRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_control__pb2.Work.FromString,
                 )
+        self.Recall = channel.unary_unary(
+                '/embedps.v1.ShardControl/Recall',
+                request_serializer=embedps_dot_v1_dot_control__pb2.RecallRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_control__pb2.RecallReply.FromString,
+                )
+        self.Digest = channel.unary_unary(
+                '/embedps.v1.ShardControl/Digest',
+                request_serializer=embedps_dot_v1_dot_control__pb2.DigestRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_control__pb2.DigestReply.FromString,
+                )
 
 
 class ShardControlServicer(object):
     """A catalog change is staged on every shard, written to the catalog, then committed on every shard.
-    Every call may be repeated.
+    Every call may be repeated. A coordinator sends its Catalog.tenure as the header "embedps-tenure", and a
+    shard that has seen a later one answers UNAVAILABLE. So does a backup, but to Recall and Digest.
     """
 
     def Stage(self, request, context):
@@ -60,6 +72,20 @@ class ShardControlServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Recall(self, request, context):
+        """What the shard knows of the catalog, for a coordinator that has lost it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Digest(self, request, context):
+        """Says how far a digest has come. A primary that does not know it journals a record that begins it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +104,16 @@ def add_ShardControlServicer_to_server(servicer, server):
                     request_deserializer=embedps_dot_v1_dot_control__pb2.WriteCheckpointRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_control__pb2.Work.SerializeToString,
             ),
+            'Recall': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recall,
+                    request_deserializer=embedps_dot_v1_dot_control__pb2.RecallRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_control__pb2.RecallReply.SerializeToString,
+            ),
+            'Digest': grpc.unary_unary_rpc_method_handler(
+                    servicer.Digest,
+                    request_deserializer=embedps_dot_v1_dot_control__pb2.DigestRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_control__pb2.DigestReply.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'embedps.v1.ShardControl', rpc_method_handlers)
@@ -87,7 +123,8 @@ def add_ShardControlServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class ShardControl(object):
     """A catalog change is staged on every shard, written to the catalog, then committed on every shard.
-    Every call may be repeated.
+    Every call may be repeated. A coordinator sends its Catalog.tenure as the header "embedps-tenure", and a
+    shard that has seen a later one answers UNAVAILABLE. So does a backup, but to Recall and Digest.
     """
 
     @staticmethod
@@ -138,5 +175,39 @@ class ShardControl(object):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.ShardControl/WriteCheckpoint',
             embedps_dot_v1_dot_control__pb2.WriteCheckpointRequest.SerializeToString,
             embedps_dot_v1_dot_control__pb2.Work.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Recall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.ShardControl/Recall',
+            embedps_dot_v1_dot_control__pb2.RecallRequest.SerializeToString,
+            embedps_dot_v1_dot_control__pb2.RecallReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Digest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.ShardControl/Digest',
+            embedps_dot_v1_dot_control__pb2.DigestRequest.SerializeToString,
+            embedps_dot_v1_dot_control__pb2.DigestReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -12,10 +12,11 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from embedps.v1 import control_pb2 as embedps_dot_v1_dot_control__pb2
 from embedps.v1 import table_pb2 as embedps_dot_v1_dot_table__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65mbedps/v1/coordinator.proto\x12\nembedps.v1\x1a\x16\x65mbedps/v1/table.proto\"\x13\n\x11GetClusterRequest\"\xa4\x01\n\x07\x43luster\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12)\n\x06shards\x18\x03 \x03(\x0b\x32\x19.embedps.v1.Cluster.Shard\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x12\n\ndurability\x18\x05 \x01(\t\x1a\x32\n\x05Shard\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x18\n\x10loopback_address\x18\x02 \x01(\t\"$\n\x11ListTablesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\"8\n\x0fListTablesReply\x12%\n\x06tables\x18\x01 \x03(\x0b\x32\x15.embedps.v1.TableInfo\"0\n\x0fGetTableRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\x06\"F\n\x07\x41ttempt\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\x12\x0f\n\x07\x63luster\x18\x03 \x01(\x06\x12\r\n\x05round\x18\x04 \x01(\r\"\xa1\x01\n\tOperation\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12\x10\n\x08progress\x18\x02 \x01(\x04\x12%\n\x06tables\x18\x03 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12.\n\ncheckpoint\x18\x04 \x01(\x0b\x32\x1a.embedps.v1.CheckpointInfo\x12\x0c\n\x04rows\x18\x05 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x06 \x01(\x04\"_\n\x12\x43reateTableRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.embedps.v1.TableSpec\"\xfe\x02\n\x11\x41lterTableRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x13\n\x0bincarnation\x18\x02 \x01(\x04\x12\x15\n\x08\x63\x61pacity\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12(\n\toptimizer\x18\x04 \x01(\x0b\x32\x15.embedps.v1.Optimizer\x12\x18\n\x0b\x61\x64mit_after\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12\x16\n\ttrainable\x18\x06 \x01(\x08H\x02\x88\x01\x01\x12\x15\n\x08imported\x18\x07 \x01(\tH\x03\x88\x01\x01\x12\x15\n\x08\x65viction\x18\x08 \x01(\tH\x04\x88\x01\x01\x12\x10\n\x03ttl\x18\t \x01(\x01H\x05\x88\x01\x01\x12\x1b\n\x0e\x65xport_history\x18\n \x01(\x03H\x06\x88\x01\x01\x42\x0b\n\t_capacityB\x0e\n\x0c_admit_afterB\x0c\n\n_trainableB\x0b\n\t_importedB\x0b\n\t_evictionB\x06\n\x04_ttlB\x11\n\x0f_export_history\"F\n\x10\x44ropTableRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x0c\n\x04name\x18\x02 \x01(\t\"\xd6\x01\n\x12\x43loneTablesRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12<\n\x07sources\x18\x02 \x03(\x0b\x32+.embedps.v1.CloneTablesRequest.SourcesEntry\x12,\n\x0binitializer\x18\x03 \x01(\x0b\x32\x17.embedps.v1.Initializer\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x82\x01\n\x17\x43reateCheckpointRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tables\x18\x03 \x03(\t\x12\x10\n\x08metadata\x18\x04 \x01(\t\x12\x11\n\toverwrite\x18\x05 \x01(\x08\"^\n\x18RestoreCheckpointRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tables\x18\x03 \x03(\t\"M\n\x17\x44\x65leteCheckpointRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x18\n\x16ListCheckpointsRequest\"G\n\x14ListCheckpointsReply\x12/\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x1a.embedps.v1.CheckpointInfo\"\x95\x01\n\x0e\x43heckpointInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x03\x12%\n\x06tables\x18\x03 \x03(\x0b\x32\x15.embedps.v1.TableSpec\x12\x10\n\x08metadata\x18\x04 \x01(\t\x12\x0e\n\x06shards\x18\x05 \x01(\r\x12\x0c\n\x04rows\x18\x06 \x01(\x04\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x32\xb6\x06\n\x0b\x43oordinator\x12@\n\nGetCluster\x12\x1d.embedps.v1.GetClusterRequest\x1a\x13.embedps.v1.Cluster\x12H\n\nListTables\x12\x1d.embedps.v1.ListTablesRequest\x1a\x1b.embedps.v1.ListTablesReply\x12>\n\x08GetTable\x12\x1b.embedps.v1.GetTableRequest\x1a\x15.embedps.v1.TableInfo\x12\x44\n\x0b\x43reateTable\x12\x1e.embedps.v1.CreateTableRequest\x1a\x15.embedps.v1.Operation\x12\x42\n\nAlterTable\x12\x1d.embedps.v1.AlterTableRequest\x1a\x15.embedps.v1.Operation\x12@\n\tDropTable\x12\x1c.embedps.v1.DropTableRequest\x1a\x15.embedps.v1.Operation\x12\x44\n\x0b\x43loneTables\x12\x1e.embedps.v1.CloneTablesRequest\x1a\x15.embedps.v1.Operation\x12N\n\x10\x43reateCheckpoint\x12#.embedps.v1.CreateCheckpointRequest\x1a\x15.embedps.v1.Operation\x12P\n\x11RestoreCheckpoint\x12$.embedps.v1.RestoreCheckpointRequest\x1a\x15.embedps.v1.Operation\x12N\n\x10\x44\x65leteCheckpoint\x12#.embedps.v1.DeleteCheckpointRequest\x1a\x15.embedps.v1.Operation\x12W\n\x0fListCheckpoints\x12\".embedps.v1.ListCheckpointsRequest\x1a .embedps.v1.ListCheckpointsReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65mbedps/v1/coordinator.proto\x12\nembedps.v1\x1a\x18\x65mbedps/v1/control.proto\x1a\x16\x65mbedps/v1/table.proto\"p\n\x0bVerifyReply\x12-\n\x06shards\x18\x01 \x03(\x0b\x32\x1d.embedps.v1.VerifyReply.Shard\x1a\x32\n\x05Shard\x12)\n\x08replicas\x18\x01 \x03(\x0b\x32\x17.embedps.v1.DigestReply\"]\n\x15PromoteReplicaRequest\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x14\n\x07replica\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0b\x61\x63\x63\x65pt_loss\x18\x03 \x01(\x08\x42\n\n\x08_replica\"4\n\x13PromoteReplicaReply\x12\x0f\n\x07replica\x18\x01 \x01(\r\x12\x0c\n\x04term\x18\x02 \x01(\x04\"\x17\n\x15RebuildCatalogRequest\"\x13\n\x11GetClusterRequest\"\xb0\x03\n\x07\x43luster\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12)\n\x06shards\x18\x03 \x03(\x0b\x32\x19.embedps.v1.Cluster.Shard\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x12\n\ndurability\x18\x05 \x01(\t\x12\x14\n\x0c\x63oordinators\x18\x06 \x03(\t\x12\x17\n\x0f\x63\x61talog_problem\x18\x07 \x01(\t\x1a\x80\x01\n\x05Shard\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x18\n\x10loopback_address\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\x12-\n\x08replicas\x18\x04 \x03(\x0b\x32\x1b.embedps.v1.Cluster.Replica\x12\x0f\n\x07problem\x18\x05 \x01(\t\x1a\x8b\x01\n\x07Replica\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x18\n\x10loopback_address\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0e\n\x06\x66older\x18\x06 \x01(\t\x12\x0b\n\x03lag\x18\x07 \x01(\x04\x12\x0f\n\x07problem\x18\x08 \x01(\t\"$\n\x11ListTablesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\"8\n\x0fListTablesReply\x12%\n\x06tables\x18\x01 \x03(\x0b\x32\x15.embedps.v1.TableInfo\"0\n\x0fGetTableRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\x06\"F\n\x07\x41ttempt\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\x12\x0f\n\x07\x63luster\x18\x03 \x01(\x06\x12\r\n\x05round\x18\x04 \x01(\r\"\xa1\x01\n\tOperation\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12\x10\n\x08progress\x18\x02 \x01(\x04\x12%\n\x06tables\x18\x03 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12.\n\ncheckpoint\x18\x04 \x01(\x0b\x32\x1a.embedps.v1.CheckpointInfo\x12\x0c\n\x04rows\x18\x05 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x06 \x01(\x04\"_\n\x12\x43reateTableRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.embedps.v1.TableSpec\"\xfe\x02\n\x11\x41lterTableRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x13\n\x0bincarnation\x18\x02 \x01(\x04\x12\x15\n\x08\x63\x61pacity\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12(\n\toptimizer\x18\x04 \x01(\x0b\x32\x15.embedps.v1.Optimizer\x12\x18\n\x0b\x61\x64mit_after\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12\x16\n\ttrainable\x18\x06 \x01(\x08H\x02\x88\x01\x01\x12\x15\n\x08imported\x18\x07 \x01(\tH\x03\x88\x01\x01\x12\x15\n\x08\x65viction\x18\x08 \x01(\tH\x04\x88\x01\x01\x12\x10\n\x03ttl\x18\t \x01(\x01H\x05\x88\x01\x01\x12\x1b\n\x0e\x65xport_history\x18\n \x01(\x03H\x06\x88\x01\x01\x42\x0b\n\t_capacityB\x0e\n\x0c_admit_afterB\x0c\n\n_trainableB\x0b\n\t_importedB\x0b\n\t_evictionB\x06\n\x04_ttlB\x11\n\x0f_export_history\"F\n\x10\x44ropTableRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x0c\n\x04name\x18\x02 \x01(\t\"\xd6\x01\n\x12\x43loneTablesRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12<\n\x07sources\x18\x02 \x03(\x0b\x32+.embedps.v1.CloneTablesRequest.SourcesEntry\x12,\n\x0binitializer\x18\x03 \x01(\x0b\x32\x17.embedps.v1.Initializer\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x82\x01\n\x17\x43reateCheckpointRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tables\x18\x03 \x03(\t\x12\x10\n\x08metadata\x18\x04 \x01(\t\x12\x11\n\toverwrite\x18\x05 \x01(\x08\"^\n\x18RestoreCheckpointRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tables\x18\x03 \x03(\t\"M\n\x17\x44\x65leteCheckpointRequest\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x18\n\x16ListCheckpointsRequest\"G\n\x14ListCheckpointsReply\x12/\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x1a.embedps.v1.CheckpointInfo\"\x95\x01\n\x0e\x43heckpointInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x03\x12%\n\x06tables\x18\x03 \x03(\x0b\x32\x15.embedps.v1.TableSpec\x12\x10\n\x08metadata\x18\x04 \x01(\t\x12\x0e\n\x06shards\x18\x05 \x01(\r\x12\x0c\n\x04rows\x18\x06 \x01(\x04\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x32\x9c\x08\n\x0b\x43oordinator\x12@\n\nGetCluster\x12\x1d.embedps.v1.GetClusterRequest\x1a\x13.embedps.v1.Cluster\x12H\n\nListTables\x12\x1d.embedps.v1.ListTablesRequest\x1a\x1b.embedps.v1.ListTablesReply\x12>\n\x08GetTable\x12\x1b.embedps.v1.GetTableRequest\x1a\x15.embedps.v1.TableInfo\x12\x44\n\x0b\x43reateTable\x12\x1e.embedps.v1.CreateTableRequest\x1a\x15.embedps.v1.Operation\x12\x42\n\nAlterTable\x12\x1d.embedps.v1.AlterTableRequest\x1a\x15.embedps.v1.Operation\x12@\n\tDropTable\x12\x1c.embedps.v1.DropTableRequest\x1a\x15.embedps.v1.Operation\x12\x44\n\x0b\x43loneTables\x12\x1e.embedps.v1.CloneTablesRequest\x1a\x15.embedps.v1.Operation\x12N\n\x10\x43reateCheckpoint\x12#.embedps.v1.CreateCheckpointRequest\x1a\x15.embedps.v1.Operation\x12P\n\x11RestoreCheckpoint\x12$.embedps.v1.RestoreCheckpointRequest\x1a\x15.embedps.v1.Operation\x12N\n\x10\x44\x65leteCheckpoint\x12#.embedps.v1.DeleteCheckpointRequest\x1a\x15.embedps.v1.Operation\x12W\n\x0fListCheckpoints\x12\".embedps.v1.ListCheckpointsRequest\x1a .embedps.v1.ListCheckpointsReply\x12<\n\x06Verify\x12\x19.embedps.v1.DigestRequest\x1a\x17.embedps.v1.VerifyReply\x12T\n\x0ePromoteReplica\x12!.embedps.v1.PromoteReplicaRequest\x1a\x1f.embedps.v1.PromoteReplicaReply\x12P\n\x0eRebuildCatalog\x12!.embedps.v1.RebuildCatalogRequest\x1a\x1b.embedps.v1.ListTablesReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,44 +25,56 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CLONETABLESREQUEST_SOURCESENTRY']._options = None
   _globals['_CLONETABLESREQUEST_SOURCESENTRY']._serialized_options = b'8\001'
-  _globals['_GETCLUSTERREQUEST']._serialized_start=68
-  _globals['_GETCLUSTERREQUEST']._serialized_end=87
-  _globals['_CLUSTER']._serialized_start=90
-  _globals['_CLUSTER']._serialized_end=254
-  _globals['_CLUSTER_SHARD']._serialized_start=204
-  _globals['_CLUSTER_SHARD']._serialized_end=254
-  _globals['_LISTTABLESREQUEST']._serialized_start=256
-  _globals['_LISTTABLESREQUEST']._serialized_end=292
-  _globals['_LISTTABLESREPLY']._serialized_start=294
-  _globals['_LISTTABLESREPLY']._serialized_end=350
-  _globals['_GETTABLEREQUEST']._serialized_start=352
-  _globals['_GETTABLEREQUEST']._serialized_end=400
-  _globals['_ATTEMPT']._serialized_start=402
-  _globals['_ATTEMPT']._serialized_end=472
-  _globals['_OPERATION']._serialized_start=475
-  _globals['_OPERATION']._serialized_end=636
-  _globals['_CREATETABLEREQUEST']._serialized_start=638
-  _globals['_CREATETABLEREQUEST']._serialized_end=733
-  _globals['_ALTERTABLEREQUEST']._serialized_start=736
-  _globals['_ALTERTABLEREQUEST']._serialized_end=1118
-  _globals['_DROPTABLEREQUEST']._serialized_start=1120
-  _globals['_DROPTABLEREQUEST']._serialized_end=1190
-  _globals['_CLONETABLESREQUEST']._serialized_start=1193
-  _globals['_CLONETABLESREQUEST']._serialized_end=1407
-  _globals['_CLONETABLESREQUEST_SOURCESENTRY']._serialized_start=1361
-  _globals['_CLONETABLESREQUEST_SOURCESENTRY']._serialized_end=1407
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=1410
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=1540
-  _globals['_RESTORECHECKPOINTREQUEST']._serialized_start=1542
-  _globals['_RESTORECHECKPOINTREQUEST']._serialized_end=1636
-  _globals['_DELETECHECKPOINTREQUEST']._serialized_start=1638
-  _globals['_DELETECHECKPOINTREQUEST']._serialized_end=1715
-  _globals['_LISTCHECKPOINTSREQUEST']._serialized_start=1717
-  _globals['_LISTCHECKPOINTSREQUEST']._serialized_end=1741
-  _globals['_LISTCHECKPOINTSREPLY']._serialized_start=1743
-  _globals['_LISTCHECKPOINTSREPLY']._serialized_end=1814
-  _globals['_CHECKPOINTINFO']._serialized_start=1817
-  _globals['_CHECKPOINTINFO']._serialized_end=1966
-  _globals['_COORDINATOR']._serialized_start=1969
-  _globals['_COORDINATOR']._serialized_end=2791
+  _globals['_VERIFYREPLY']._serialized_start=94
+  _globals['_VERIFYREPLY']._serialized_end=206
+  _globals['_VERIFYREPLY_SHARD']._serialized_start=156
+  _globals['_VERIFYREPLY_SHARD']._serialized_end=206
+  _globals['_PROMOTEREPLICAREQUEST']._serialized_start=208
+  _globals['_PROMOTEREPLICAREQUEST']._serialized_end=301
+  _globals['_PROMOTEREPLICAREPLY']._serialized_start=303
+  _globals['_PROMOTEREPLICAREPLY']._serialized_end=355
+  _globals['_REBUILDCATALOGREQUEST']._serialized_start=357
+  _globals['_REBUILDCATALOGREQUEST']._serialized_end=380
+  _globals['_GETCLUSTERREQUEST']._serialized_start=382
+  _globals['_GETCLUSTERREQUEST']._serialized_end=401
+  _globals['_CLUSTER']._serialized_start=404
+  _globals['_CLUSTER']._serialized_end=836
+  _globals['_CLUSTER_SHARD']._serialized_start=566
+  _globals['_CLUSTER_SHARD']._serialized_end=694
+  _globals['_CLUSTER_REPLICA']._serialized_start=697
+  _globals['_CLUSTER_REPLICA']._serialized_end=836
+  _globals['_LISTTABLESREQUEST']._serialized_start=838
+  _globals['_LISTTABLESREQUEST']._serialized_end=874
+  _globals['_LISTTABLESREPLY']._serialized_start=876
+  _globals['_LISTTABLESREPLY']._serialized_end=932
+  _globals['_GETTABLEREQUEST']._serialized_start=934
+  _globals['_GETTABLEREQUEST']._serialized_end=982
+  _globals['_ATTEMPT']._serialized_start=984
+  _globals['_ATTEMPT']._serialized_end=1054
+  _globals['_OPERATION']._serialized_start=1057
+  _globals['_OPERATION']._serialized_end=1218
+  _globals['_CREATETABLEREQUEST']._serialized_start=1220
+  _globals['_CREATETABLEREQUEST']._serialized_end=1315
+  _globals['_ALTERTABLEREQUEST']._serialized_start=1318
+  _globals['_ALTERTABLEREQUEST']._serialized_end=1700
+  _globals['_DROPTABLEREQUEST']._serialized_start=1702
+  _globals['_DROPTABLEREQUEST']._serialized_end=1772
+  _globals['_CLONETABLESREQUEST']._serialized_start=1775
+  _globals['_CLONETABLESREQUEST']._serialized_end=1989
+  _globals['_CLONETABLESREQUEST_SOURCESENTRY']._serialized_start=1943
+  _globals['_CLONETABLESREQUEST_SOURCESENTRY']._serialized_end=1989
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=1992
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=2122
+  _globals['_RESTORECHECKPOINTREQUEST']._serialized_start=2124
+  _globals['_RESTORECHECKPOINTREQUEST']._serialized_end=2218
+  _globals['_DELETECHECKPOINTREQUEST']._serialized_start=2220
+  _globals['_DELETECHECKPOINTREQUEST']._serialized_end=2297
+  _globals['_LISTCHECKPOINTSREQUEST']._serialized_start=2299
+  _globals['_LISTCHECKPOINTSREQUEST']._serialized_end=2323
+  _globals['_LISTCHECKPOINTSREPLY']._serialized_start=2325
+  _globals['_LISTCHECKPOINTSREPLY']._serialized_end=2396
+  _globals['_CHECKPOINTINFO']._serialized_start=2399
+  _globals['_CHECKPOINTINFO']._serialized_end=2548
+  _globals['_COORDINATOR']._serialized_start=2551
+  _globals['_COORDINATOR']._serialized_end=3603
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ The catalog, the topology and checkpoints. Authentication and errors are as in s
 
 import builtins
 import collections.abc
+import embedps.v1.control_pb2
 import embedps.v1.table_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -12,6 +13,106 @@ import google.protobuf.message
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class VerifyReply(google.protobuf.message.Message):
+    """Every replica's digest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Shard(google.protobuf.message.Message):
+        """Those of one shard."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        REPLICAS_FIELD_NUMBER: builtins.int
+        @property
+        def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.control_pb2.DigestReply]:
+            """By number. One that does not answer has the index 0."""
+
+        def __init__(
+            self,
+            *,
+            replicas: collections.abc.Iterable[embedps.v1.control_pb2.DigestReply] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["replicas", b"replicas"]) -> None: ...
+
+    SHARDS_FIELD_NUMBER: builtins.int
+    @property
+    def shards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___VerifyReply.Shard]:
+        """By index."""
+
+    def __init__(
+        self,
+        *,
+        shards: collections.abc.Iterable[global___VerifyReply.Shard] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["shards", b"shards"]) -> None: ...
+
+global___VerifyReply = VerifyReply
+
+@typing.final
+class PromoteReplicaRequest(google.protobuf.message.Message):
+    """Which replica to promote."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHARD_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    ACCEPT_LOSS_FIELD_NUMBER: builtins.int
+    shard: builtins.int
+    """Its shard. NOT_FOUND if there is no such shard or replica."""
+    replica: builtins.int
+    """Unset: the one with the latest records, among those that answer."""
+    accept_loss: builtins.bool
+    """Allow one that is out of step. That is still refused while one in step answers."""
+    def __init__(
+        self,
+        *,
+        shard: builtins.int = ...,
+        replica: builtins.int | None = ...,
+        accept_loss: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "accept_loss", b"accept_loss", "replica", b"replica", "shard", b"shard"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
+
+global___PromoteReplicaRequest = PromoteReplicaRequest
+
+@typing.final
+class PromoteReplicaReply(google.protobuf.message.Message):
+    """The new primary."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICA_FIELD_NUMBER: builtins.int
+    TERM_FIELD_NUMBER: builtins.int
+    replica: builtins.int
+    """Its number."""
+    term: builtins.int
+    """The term that it leads."""
+    def __init__(
+        self,
+        *,
+        replica: builtins.int = ...,
+        term: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replica", b"replica", "term", b"term"]) -> None: ...
+
+global___PromoteReplicaReply = PromoteReplicaReply
+
+@typing.final
+class RebuildCatalogRequest(google.protobuf.message.Message):
+    """Asks for the catalog to be rebuilt."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RebuildCatalogRequest = RebuildCatalogRequest
 
 @typing.final
 class GetClusterRequest(google.protobuf.message.Message):
@@ -39,23 +140,83 @@ class Cluster(google.protobuf.message.Message):
 
         ADDRESS_FIELD_NUMBER: builtins.int
         LOOPBACK_ADDRESS_FIELD_NUMBER: builtins.int
+        TERM_FIELD_NUMBER: builtins.int
+        REPLICAS_FIELD_NUMBER: builtins.int
+        PROBLEM_FIELD_NUMBER: builtins.int
         address: builtins.str
         """host:port."""
         loopback_address: builtins.str
         """If set, the address for clients that reached the coordinator over loopback."""
+        term: builtins.int
+        """With several replicas, the addresses are the primary's, and this grows when they change."""
+        problem: builtins.str
+        """Why it has no primary, or too few replicas in step to take changes."""
+        @property
+        def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cluster.Replica]:
+            """By number; empty if the shard has only one."""
+
         def __init__(
             self,
             *,
             address: builtins.str = ...,
             loopback_address: builtins.str = ...,
+            term: builtins.int = ...,
+            replicas: collections.abc.Iterable[global___Cluster.Replica] | None = ...,
+            problem: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["address", b"address", "loopback_address", b"loopback_address"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["address", b"address", "loopback_address", b"loopback_address", "problem", b"problem", "replicas", b"replicas", "term", b"term"]) -> None: ...
+
+    @typing.final
+    class Replica(google.protobuf.message.Message):
+        """One of a shard's replicas, as the coordinator last saw it."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ADDRESS_FIELD_NUMBER: builtins.int
+        LOOPBACK_ADDRESS_FIELD_NUMBER: builtins.int
+        ROLE_FIELD_NUMBER: builtins.int
+        NODE_FIELD_NUMBER: builtins.int
+        PID_FIELD_NUMBER: builtins.int
+        FOLDER_FIELD_NUMBER: builtins.int
+        LAG_FIELD_NUMBER: builtins.int
+        PROBLEM_FIELD_NUMBER: builtins.int
+        address: builtins.str
+        """host:port."""
+        loopback_address: builtins.str
+        """As in Shard."""
+        role: builtins.str
+        """"primary", "backup", "catching up" or "down"."""
+        node: builtins.str
+        """Its machine."""
+        pid: builtins.int
+        """Its process; 0 if it is down."""
+        folder: builtins.str
+        """Its folder on that machine."""
+        lag: builtins.int
+        """How many records it is behind the primary."""
+        problem: builtins.str
+        """Why it is down, or its disk refuses records."""
+        def __init__(
+            self,
+            *,
+            address: builtins.str = ...,
+            loopback_address: builtins.str = ...,
+            role: builtins.str = ...,
+            node: builtins.str = ...,
+            pid: builtins.int = ...,
+            folder: builtins.str = ...,
+            lag: builtins.int = ...,
+            problem: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["address", b"address", "folder", b"folder", "lag", b"lag", "loopback_address", b"loopback_address", "node", b"node", "pid", b"pid", "problem", b"problem", "role", b"role"]) -> None: ...
 
     ID_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
     SHARDS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     DURABILITY_FIELD_NUMBER: builtins.int
+    COORDINATORS_FIELD_NUMBER: builtins.int
+    CATALOG_PROBLEM_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Random, and kept for the life of the data folder."""
     epoch: builtins.int
@@ -64,9 +225,15 @@ class Cluster(google.protobuf.message.Message):
     """The coordinator's process."""
     durability: builtins.str
     """"journal", "fsync" or "none"."""
+    catalog_problem: builtins.str
+    """Why the catalog cannot be changed now; empty if it can."""
     @property
     def shards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cluster.Shard]:
         """By index."""
+
+    @property
+    def coordinators(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With the catalog in etcd: host:port of the coordinator in charge, and then of the standbys."""
 
     def __init__(
         self,
@@ -76,8 +243,10 @@ class Cluster(google.protobuf.message.Message):
         shards: collections.abc.Iterable[global___Cluster.Shard] | None = ...,
         pid: builtins.int = ...,
         durability: builtins.str = ...,
+        coordinators: collections.abc.Iterable[builtins.str] | None = ...,
+        catalog_problem: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["durability", b"durability", "epoch", b"epoch", "id", b"id", "pid", b"pid", "shards", b"shards"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["catalog_problem", b"catalog_problem", "coordinators", b"coordinators", "durability", b"durability", "epoch", b"epoch", "id", b"id", "pid", b"pid", "shards", b"shards"]) -> None: ...
 
 global___Cluster = Cluster
 

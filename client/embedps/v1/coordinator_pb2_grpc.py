@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from embedps.v1 import control_pb2 as embedps_dot_v1_dot_control__pb2
 from embedps.v1 import coordinator_pb2 as embedps_dot_v1_dot_coordinator__pb2
 from embedps.v1 import table_pb2 as embedps_dot_v1_dot_table__pb2
 
@@ -9,6 +10,7 @@ from embedps.v1 import table_pb2 as embedps_dot_v1_dot_table__pb2
 class CoordinatorStub(object):
     """Changes run one at a time, and each answers with an Operation within about a second. Send the
     same request again until it is done: one Attempt.id takes effect once, across restarts too.
+    A standby coordinator passes every call on to the one in charge.
     """
 
     def __init__(self, channel):
@@ -72,11 +74,27 @@ class CoordinatorStub(object):
                 request_serializer=embedps_dot_v1_dot_coordinator__pb2.ListCheckpointsRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_coordinator__pb2.ListCheckpointsReply.FromString,
                 )
+        self.Verify = channel.unary_unary(
+                '/embedps.v1.Coordinator/Verify',
+                request_serializer=embedps_dot_v1_dot_control__pb2.DigestRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_coordinator__pb2.VerifyReply.FromString,
+                )
+        self.PromoteReplica = channel.unary_unary(
+                '/embedps.v1.Coordinator/PromoteReplica',
+                request_serializer=embedps_dot_v1_dot_coordinator__pb2.PromoteReplicaRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_coordinator__pb2.PromoteReplicaReply.FromString,
+                )
+        self.RebuildCatalog = channel.unary_unary(
+                '/embedps.v1.Coordinator/RebuildCatalog',
+                request_serializer=embedps_dot_v1_dot_coordinator__pb2.RebuildCatalogRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_coordinator__pb2.ListTablesReply.FromString,
+                )
 
 
 class CoordinatorServicer(object):
     """Changes run one at a time, and each answers with an Operation within about a second. Send the
     same request again until it is done: one Attempt.id takes effect once, across restarts too.
+    A standby coordinator passes every call on to the one in charge.
     """
 
     def GetCluster(self, request, context):
@@ -156,6 +174,29 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Verify(self, request, context):
+        """Begins a digest on every replica, and says how far each has come. Send it again until all are done.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PromoteReplica(self, request, context):
+        """Makes a replica its shard's primary, and answers once the catalog says so. May be repeated.
+        INVALID_ARGUMENT if that could lose acknowledged changes, unless the request accepts it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RebuildCatalog(self, request, context):
+        """Writes a lost catalog again, from what the shards know. Every replica must answer.
+        ALREADY_EXISTS if there is a catalog.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -214,6 +255,21 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=embedps_dot_v1_dot_coordinator__pb2.ListCheckpointsRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_coordinator__pb2.ListCheckpointsReply.SerializeToString,
             ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=embedps_dot_v1_dot_control__pb2.DigestRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_coordinator__pb2.VerifyReply.SerializeToString,
+            ),
+            'PromoteReplica': grpc.unary_unary_rpc_method_handler(
+                    servicer.PromoteReplica,
+                    request_deserializer=embedps_dot_v1_dot_coordinator__pb2.PromoteReplicaRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_coordinator__pb2.PromoteReplicaReply.SerializeToString,
+            ),
+            'RebuildCatalog': grpc.unary_unary_rpc_method_handler(
+                    servicer.RebuildCatalog,
+                    request_deserializer=embedps_dot_v1_dot_coordinator__pb2.RebuildCatalogRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_coordinator__pb2.ListTablesReply.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'embedps.v1.Coordinator', rpc_method_handlers)
@@ -224,6 +280,7 @@ def add_CoordinatorServicer_to_server(servicer, server):
 class Coordinator(object):
     """Changes run one at a time, and each answers with an Operation within about a second. Send the
     same request again until it is done: one Attempt.id takes effect once, across restarts too.
+    A standby coordinator passes every call on to the one in charge.
     """
 
     @staticmethod
@@ -410,5 +467,56 @@ class Coordinator(object):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/ListCheckpoints',
             embedps_dot_v1_dot_coordinator__pb2.ListCheckpointsRequest.SerializeToString,
             embedps_dot_v1_dot_coordinator__pb2.ListCheckpointsReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/Verify',
+            embedps_dot_v1_dot_control__pb2.DigestRequest.SerializeToString,
+            embedps_dot_v1_dot_coordinator__pb2.VerifyReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PromoteReplica(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/PromoteReplica',
+            embedps_dot_v1_dot_coordinator__pb2.PromoteReplicaRequest.SerializeToString,
+            embedps_dot_v1_dot_coordinator__pb2.PromoteReplicaReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RebuildCatalog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/RebuildCatalog',
+            embedps_dot_v1_dot_coordinator__pb2.RebuildCatalogRequest.SerializeToString,
+            embedps_dot_v1_dot_coordinator__pb2.ListTablesReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -8,6 +8,7 @@ token, a call that could change anything answers PERMISSION_DENIED, and so does 
 Errors: a refused call changes nothing on this shard. Refusals carry the trailer "embedps-error".
 After a status without it, the call may or may not have been applied.
 Retries: any call may be sent again unchanged. One with a Ticket is applied at most once.
+Replicas: only a shard's primary serves. After UNAVAILABLE, ask the coordinator where that is now.
 """
 
 import builtins
@@ -798,6 +799,7 @@ class ShardStatus(google.protobuf.message.Message):
     METHODS_FIELD_NUMBER: builtins.int
     CLUSTER_FIELD_NUMBER: builtins.int
     WRITE_ERROR_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Its index in the cluster."""
     pid: builtins.int
@@ -820,6 +822,8 @@ class ShardStatus(google.protobuf.message.Message):
     """Its cluster; 0 if it holds no state."""
     write_error: builtins.str
     """Why the disk refused the last change or snapshot; empty if it took them."""
+    folder: builtins.str
+    """Its folder on that machine."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TableStatus]:
         """The tables asked for that it has."""
@@ -844,8 +848,9 @@ class ShardStatus(google.protobuf.message.Message):
         methods: collections.abc.Mapping[builtins.str, global___MethodStatus] | None = ...,
         cluster: builtins.int = ...,
         write_error: builtins.str = ...,
+        folder: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "cluster", b"cluster", "index", b"index", "longest_stall", b"longest_stall", "lost", b"lost", "memory_budget", b"memory_budget", "methods", b"methods", "node", b"node", "pid", b"pid", "revision", b"revision", "snapshots", b"snapshots", "tables", b"tables", "write_error", b"write_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "cluster", b"cluster", "folder", b"folder", "index", b"index", "longest_stall", b"longest_stall", "lost", b"lost", "memory_budget", b"memory_budget", "methods", b"methods", "node", b"node", "pid", b"pid", "revision", b"revision", "snapshots", b"snapshots", "tables", b"tables", "write_error", b"write_error"]) -> None: ...
 
 global___ShardStatus = ShardStatus
 

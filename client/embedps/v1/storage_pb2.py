@@ -14,31 +14,32 @@ _sym_db = _symbol_database.Default()
 
 from embedps.v1 import control_pb2 as embedps_dot_v1_dot_control__pb2
 from embedps.v1 import coordinator_pb2 as embedps_dot_v1_dot_coordinator__pb2
+from embedps.v1 import replication_pb2 as embedps_dot_v1_dot_replication__pb2
 from embedps.v1 import shard_pb2 as embedps_dot_v1_dot_shard__pb2
 from embedps.v1 import table_pb2 as embedps_dot_v1_dot_table__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/storage.proto\x12\nembedps.v1\x1a\x18\x65mbedps/v1/control.proto\x1a\x1c\x65mbedps/v1/coordinator.proto\x1a\x16\x65mbedps/v1/shard.proto\x1a\x16\x65mbedps/v1/table.proto\"\xe0\x01\n\x0eSnapshotHeader\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x0e\n\x06tables\x18\x05 \x01(\r\x12%\n\x04lost\x18\x06 \x03(\x0b\x32\x17.embedps.v1.TableStatus\x12+\n\x08sessions\x18\x07 \x03(\x0b\x32\x19.embedps.v1.StoredSession\x12\x0e\n\x06\x63hange\x18\x08 \x01(\x06\x12\x18\n\x10retired_sessions\x18\t \x01(\x0c\"W\n\rStoredSession\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05\x66loor\x18\x02 \x01(\x04\x12+\n\x08outcomes\x18\x03 \x03(\x0b\x32\x19.embedps.v1.StoredOutcome\"Q\n\rStoredOutcome\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0c\n\x04kind\x18\x02 \x01(\r\x12\x0f\n\x07numbers\x18\x03 \x03(\x03\x12\x0f\n\x07\x65victed\x18\x04 \x01(\x0c\"\x8e\x02\n\x0bTableHeader\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.embedps.v1.TableInfo\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x0f\n\x07waiting\x18\x05 \x01(\x04\x12\r\n\x05\x63lock\x18\x06 \x01(\x03\x12\x15\n\roldest_cursor\x18\x07 \x01(\x03\x12\x10\n\x08\x65rasures\x18\x08 \x01(\x04\x12\x15\n\rerasures_kept\x18\t \x01(\x04\x12+\n\x08\x63ounters\x18\n \x01(\x0b\x32\x19.embedps.v1.TableCounters\x12\x11\n\tsheltered\x18\x0b \x01(\x04\x12\r\n\x05\x64\x65\x63\x61y\x18\x0c \x01(\x04\",\n\x0b\x43hunkHeader\x12\r\n\x05table\x18\x01 \x01(\r\x12\x0e\n\x06\x63olumn\x18\x02 \x01(\t\"\xc7\x01\n\x07\x43\x61talog\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x18\n\x10last_incarnation\x18\x02 \x01(\x04\x12.\n\x08\x66inished\x18\x03 \x03(\x0b\x32\x1c.embedps.v1.Catalog.Finished\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\x1a=\n\x08\x46inished\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x15.embedps.v1.Operation\"V\n\x08Manifest\x12(\n\x04info\x18\x01 \x01(\x0b\x32\x1a.embedps.v1.CheckpointInfo\x12\x0f\n\x07version\x18\x02 \x01(\x06\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/storage.proto\x12\nembedps.v1\x1a\x18\x65mbedps/v1/control.proto\x1a\x1c\x65mbedps/v1/coordinator.proto\x1a\x1c\x65mbedps/v1/replication.proto\x1a\x16\x65mbedps/v1/shard.proto\x1a\x16\x65mbedps/v1/table.proto\"\xae\x02\n\x0eSnapshotHeader\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x0e\n\x06tables\x18\x05 \x01(\r\x12%\n\x04lost\x18\x06 \x03(\x0b\x32\x17.embedps.v1.TableStatus\x12+\n\x08sessions\x18\x07 \x03(\x0b\x32\x19.embedps.v1.StoredSession\x12\x0e\n\x06\x63hange\x18\x08 \x01(\x06\x12\x18\n\x10retired_sessions\x18\t \x01(\x0c\x12\'\n\x07history\x18\n \x01(\x0b\x32\x16.embedps.v1.LogHistory\x12#\n\x07sources\x18\x0b \x01(\x0b\x32\x12.embedps.v1.Change\"W\n\rStoredSession\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05\x66loor\x18\x02 \x01(\x04\x12+\n\x08outcomes\x18\x03 \x03(\x0b\x32\x19.embedps.v1.StoredOutcome\"Q\n\rStoredOutcome\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0c\n\x04kind\x18\x02 \x01(\r\x12\x0f\n\x07numbers\x18\x03 \x03(\x03\x12\x0f\n\x07\x65victed\x18\x04 \x01(\x0c\"\x8e\x02\n\x0bTableHeader\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.embedps.v1.TableInfo\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x0f\n\x07waiting\x18\x05 \x01(\x04\x12\r\n\x05\x63lock\x18\x06 \x01(\x03\x12\x15\n\roldest_cursor\x18\x07 \x01(\x03\x12\x10\n\x08\x65rasures\x18\x08 \x01(\x04\x12\x15\n\rerasures_kept\x18\t \x01(\x04\x12+\n\x08\x63ounters\x18\n \x01(\x0b\x32\x19.embedps.v1.TableCounters\x12\x11\n\tsheltered\x18\x0b \x01(\x04\x12\r\n\x05\x64\x65\x63\x61y\x18\x0c \x01(\x04\",\n\x0b\x43hunkHeader\x12\r\n\x05table\x18\x01 \x01(\r\x12\x0e\n\x06\x63olumn\x18\x02 \x01(\t\"\x9e\x02\n\x07\x43\x61talog\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x18\n\x10last_incarnation\x18\x02 \x01(\x04\x12.\n\x08\x66inished\x18\x03 \x03(\x0b\x32\x1c.embedps.v1.Catalog.Finished\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12!\n\x06groups\x18\x06 \x03(\x0b\x32\x11.embedps.v1.Group\x12\x0e\n\x06tenure\x18\x07 \x01(\x04\x12\x10\n\x08moved_to\x18\x08 \x01(\t\x1a=\n\x08\x46inished\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x15.embedps.v1.Operation\"V\n\x08Manifest\x12(\n\x04info\x18\x01 \x01(\x0b\x32\x1a.embedps.v1.CheckpointInfo\x12\x0f\n\x07version\x18\x02 \x01(\x06\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'embedps.v1.storage_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_SNAPSHOTHEADER']._serialized_start=145
-  _globals['_SNAPSHOTHEADER']._serialized_end=369
-  _globals['_STOREDSESSION']._serialized_start=371
-  _globals['_STOREDSESSION']._serialized_end=458
-  _globals['_STOREDOUTCOME']._serialized_start=460
-  _globals['_STOREDOUTCOME']._serialized_end=541
-  _globals['_TABLEHEADER']._serialized_start=544
-  _globals['_TABLEHEADER']._serialized_end=814
-  _globals['_CHUNKHEADER']._serialized_start=816
-  _globals['_CHUNKHEADER']._serialized_end=860
-  _globals['_CATALOG']._serialized_start=863
-  _globals['_CATALOG']._serialized_end=1062
-  _globals['_CATALOG_FINISHED']._serialized_start=1001
-  _globals['_CATALOG_FINISHED']._serialized_end=1062
-  _globals['_MANIFEST']._serialized_start=1064
-  _globals['_MANIFEST']._serialized_end=1150
+  _globals['_SNAPSHOTHEADER']._serialized_start=175
+  _globals['_SNAPSHOTHEADER']._serialized_end=477
+  _globals['_STOREDSESSION']._serialized_start=479
+  _globals['_STOREDSESSION']._serialized_end=566
+  _globals['_STOREDOUTCOME']._serialized_start=568
+  _globals['_STOREDOUTCOME']._serialized_end=649
+  _globals['_TABLEHEADER']._serialized_start=652
+  _globals['_TABLEHEADER']._serialized_end=922
+  _globals['_CHUNKHEADER']._serialized_start=924
+  _globals['_CHUNKHEADER']._serialized_end=968
+  _globals['_CATALOG']._serialized_start=971
+  _globals['_CATALOG']._serialized_end=1257
+  _globals['_CATALOG_FINISHED']._serialized_start=1196
+  _globals['_CATALOG_FINISHED']._serialized_end=1257
+  _globals['_MANIFEST']._serialized_start=1259
+  _globals['_MANIFEST']._serialized_end=1345
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ import builtins
 import collections.abc
 import embedps.v1.control_pb2
 import embedps.v1.coordinator_pb2
+import embedps.v1.replication_pb2
 import embedps.v1.shard_pb2
 import embedps.v1.table_pb2
 import google.protobuf.descriptor
@@ -31,6 +32,8 @@ class SnapshotHeader(google.protobuf.message.Message):
     SESSIONS_FIELD_NUMBER: builtins.int
     CHANGE_FIELD_NUMBER: builtins.int
     RETIRED_SESSIONS_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id."""
     index: builtins.int
@@ -53,6 +56,14 @@ class SnapshotHeader(google.protobuf.message.Message):
     def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoredSession]:
         """Least recently used first."""
 
+    @property
+    def history(self) -> embedps.v1.replication_pb2.LogHistory:
+        """Of the records that it has in it."""
+
+    @property
+    def sources(self) -> embedps.v1.control_pb2.Change:
+        """Of the last change, only `copies` and `restore`."""
+
     def __init__(
         self,
         *,
@@ -65,8 +76,11 @@ class SnapshotHeader(google.protobuf.message.Message):
         sessions: collections.abc.Iterable[global___StoredSession] | None = ...,
         change: builtins.int = ...,
         retired_sessions: builtins.bytes = ...,
+        history: embedps.v1.replication_pb2.LogHistory | None = ...,
+        sources: embedps.v1.control_pb2.Change | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["change", b"change", "cluster", b"cluster", "index", b"index", "lost", b"lost", "retired_sessions", b"retired_sessions", "revision", b"revision", "sessions", b"sessions", "shards", b"shards", "tables", b"tables"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["history", b"history", "sources", b"sources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["change", b"change", "cluster", b"cluster", "history", b"history", "index", b"index", "lost", b"lost", "retired_sessions", b"retired_sessions", "revision", b"revision", "sessions", b"sessions", "shards", b"shards", "sources", b"sources", "tables", b"tables"]) -> None: ...
 
 global___SnapshotHeader = SnapshotHeader
 
@@ -252,10 +266,20 @@ class Catalog(google.protobuf.message.Message):
     LAST_INCARNATION_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
     DURABLE_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    TENURE_FIELD_NUMBER: builtins.int
+    MOVED_TO_FIELD_NUMBER: builtins.int
     last_incarnation: builtins.int
     """The highest incarnation given out."""
     durable: builtins.bool
     """False if the cluster runs with durability "none"."""
+    replicas: builtins.int
+    """The most replicas of each shard that the cluster has had; 0 for one."""
+    tenure: builtins.int
+    """Grows each time that a coordinator takes charge of a catalog in etcd."""
+    moved_to: builtins.str
+    """In a file: the etcd that has had the catalog since."""
     @property
     def latest(self) -> embedps.v1.control_pb2.Change:
         """The latest change, which holds the cluster's identity and every table."""
@@ -264,6 +288,10 @@ class Catalog(google.protobuf.message.Message):
     def finished(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Catalog.Finished]:
         """Oldest first."""
 
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.replication_pb2.Group]:
+        """By shard, if it has several."""
+
     def __init__(
         self,
         *,
@@ -271,9 +299,13 @@ class Catalog(google.protobuf.message.Message):
         last_incarnation: builtins.int = ...,
         finished: collections.abc.Iterable[global___Catalog.Finished] | None = ...,
         durable: builtins.bool = ...,
+        replicas: builtins.int = ...,
+        groups: collections.abc.Iterable[embedps.v1.replication_pb2.Group] | None = ...,
+        tenure: builtins.int = ...,
+        moved_to: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["latest", b"latest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "finished", b"finished", "last_incarnation", b"last_incarnation", "latest", b"latest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "finished", b"finished", "groups", b"groups", "last_incarnation", b"last_incarnation", "latest", b"latest", "moved_to", b"moved_to", "replicas", b"replicas", "tenure", b"tenure"]) -> None: ...
 
 global___Catalog = Catalog
 
