@@ -5,15 +5,8 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import urllib.error
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from threading import Event
 
 import grpc
-import numpy as np
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,94 +14,25 @@ from prometheus_client.parser import text_string_to_metric_families
 import embedps
 from embedps._wire.channel import open_channel
 from embedps.v1 import nodes_pb2
-from embedps_server.machine.addresses import reserve_ports
 from tests.cluster.test_isolation import is_loopback, listening_addresses
 from tests.service.test_token import status_of
-from tests.support.nodes import PSCTL, clean_environment, living, psctl
+from tests.support.machines import Machines, training
+from tests.support.nodes import living, psctl
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
-IDS = np.arange(64)
 SHARDS = 3
-
-
-class Machines:
-    def __init__(self, folder):
-        self.folder, self.running, self.hosts = folder, {}, {}
-        self.port, self.reservations = reserve_ports(SHARDS + 3)
-        self.join_port, self.http_port = self.port + SHARDS + 1, self.port + SHARDS + 2
-        self.address = f"127.0.0.1:{self.port}"
-        self.env = clean_environment(
-            EMBEDPS_TOKEN="rows", EMBEDPS_JOIN_TOKEN="nodes", EMBEDPS_ADDRESS=self.address
-        )
-
-    def _start(self, name, host, *arguments):
-        options = [f"--host={host}", f"--http-port={self.http_port}", f"--data-dir={self.folder / name}"]
-        with (self.folder / f"{name}.out").open("w") as output:
-            command = [PSCTL, *arguments, *options]
-            self.running[name] = subprocess.Popen(command, env=self.env, stdout=output, stderr=output)
-        self.hosts[name] = host
-
-    def up(self, *more):
-        ports = f"--port={self.port}", f"--join-port={self.join_port}"
-        shared = f"--checkpoint-dir={self.folder / 'checkpoints'}"
-        self._start("head", "127.0.0.1", "up", f"--shards={SHARDS}", "--nodes=2", shared, *ports, *more)
-
-    def join(self, name, host):
-        self._start(name, host, "join", f"127.0.0.1:{self.join_port}")
-
-    def wait_for(self, name, text):
-        def seen():
-            printed = (self.folder / f"{name}.out").read_text()
-            assert text in printed or self.running[name].poll() is None, printed
-            return text in printed
-
-        wait_until(seen, f"{name} to print {text!r}", timeout=150)
-
-    def processes(self, name):
-        process = psutil.Process(self.running[name].pid)
-        return [process, *process.children(recursive=True)]
-
-    def kill(self, name):
-        """As a power cut would, but for Ray's scratch folder, which the keeper removes."""
-        first, keeper, *others = self.processes(name)
-        keeper.suspend()
-        for process in (first, *others):
-            process.kill()
-        self.running.pop(name).wait()
-        keeper.resume()
-        wait_until(lambda: not living([keeper, *others]), f"{name} to end")
-
-    def stop(self, name):
-        process = self.running.pop(name)
-        process.terminate()
-        return process.wait()
-
-    def page(self, name, path):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with opener.open(f"http://{self.hosts[name]}:{self.http_port}{path}") as reply:
-                return reply.status, reply.read().decode()
-        except urllib.error.HTTPError as refusal:
-            with refusal:
-                return refusal.code, refusal.read().decode()
 
 
 @pytest.fixture(scope="module")
 def machines(tmp_path_factory):
-    machines = Machines(tmp_path_factory.mktemp("nodes"))
-    try:
+    with Machines(tmp_path_factory.mktemp("nodes"), SHARDS) as machines:
         machines.join("a", "127.0.0.2")
         machines.wait_for("a", "waiting for the head")
         machines.up()
         machines.wait_for("a", "joined")
         yield machines
-    finally:
-        for name in list(machines.running):
-            machines.stop(name)
-        for reservation in machines.reservations:
-            reservation.close()
 
 
 @pytest.fixture(scope="module")
@@ -118,29 +42,6 @@ def client(machines):
     with embedps.connect(machines.address, token="rows", timeout=120) as client:
         client.create_table("sums", 1, 1000, optimizer=embedps.optim.SGD(1.0), initializer="zeros")
         yield client
-
-
-@contextmanager
-def training(client):
-    """Adds ones to the rows meanwhile, and checks that each was added once."""
-    table, done = client.table("sums"), Event()
-    before = table.get(IDS)
-
-    def train():
-        steps = 0
-        while not done.wait(0.02):
-            table.push_gradient(table.lookup(IDS), -np.ones((len(IDS), 1), np.float32))
-            steps += 1
-        return steps
-
-    with ThreadPoolExecutor(1) as pool:
-        steps = pool.submit(train)
-        try:
-            yield
-        finally:
-            done.set()
-    assert steps.result() > 0
-    np.testing.assert_array_equal(table.get(IDS), before + steps.result())
 
 
 def shards(client):

@@ -11,11 +11,23 @@ import embedps
 from embedps_server import LocalCluster
 from embedps_server.cli.options import parse_size
 from embedps_server.machine.addresses import reserve_ports
+from tests.support.cli import psctl_at
 from tests.support.nodes import psctl
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"shards": 0}, {"shards": 2.5}, {"durability": "fast"}, {"token": ""}, {"token": "a\nb"}]
+    "arguments",
+    [
+        {"shards": 0},
+        {"shards": 2.5},
+        {"durability": "fast"},
+        {"token": ""},
+        {"token": "a\nb"},
+        {"replicas": 0},
+        {"replicas": 1.5},
+        {"min_replicas": "2"},
+        {"replicas": 2, "durability": "none"},
+    ],
 )
 def test_local_cluster_names_the_bad_argument(arguments):
     with pytest.raises(embedps.InvalidArgument, match=next(iter(arguments))):
@@ -48,6 +60,35 @@ def test_a_file_is_no_data_folder(tmp_path):
 )
 def test_psctl_refuses_and_creates_nothing(arguments, message, tmp_path):
     assert message in psctl(*arguments, "--data-dir", tmp_path / "data", expect=2).stderr
+    assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("up --replicas=2 --durability=none", '"journal" or "fsync"'),
+        ("up --replicas=3 --nodes=2", "a node each"),
+        ("up --replicas=2 --min-replicas=3", "never be in step"),
+        ("up --replicas=2 --ray-address=127.0.0.1:1", "--ray-address"),
+        ("up --catalog=etcd://127.0.0.1:1/a --ray-address=127.0.0.1:1", "--ray-address"),
+        ("up --replicas=2 --repair-after=60", "--nodes"),
+        ("up --replicas=2 --nodes=2 --repair-after=nan", "--repair-after"),
+        ("up --replicas=2 --http-port=7784", "overlap"),
+        ("up --catalog=etcd://127.0.0.1:1", "etcd://HOST:PORT"),
+        ("up --catalog=etcd://127.0.0.1:port/a", "HOST:PORT"),
+        ("up --catalog=etcd://me:hunter2@127.0.0.1:1/a", "--etcd-password-file"),
+        ("up --etcd-user=me --etcd-password-file=FILE", "need --catalog"),
+        ("join 127.0.0.1 --etcd-user=me", "go together"),
+        ("join 127.0.0.1 --etcd-cert=FILE --etcd-key=FILE", "--etcd-ca"),
+        ("join 127.0.0.1 --etcd-ca=FILE", "no PEM certificate"),
+        ("join 127.0.0.1,", "HOST:PORT"),
+    ],
+)
+def test_psctl_refuses_replicas_and_catalogs_that_cannot_work(arguments, message, tmp_path):
+    words = [word.replace("FILE", __file__) for word in arguments.split()]
+    refusal = psctl_at("")(*words, "--data-dir", tmp_path / "data", expect=2).stderr
+    assert message in refusal
+    assert "hunter2" not in refusal
     assert not (tmp_path / "data").exists()
 
 

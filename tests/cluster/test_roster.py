@@ -4,7 +4,8 @@ import pytest
 
 from embedps import AlreadyExists
 from embedps.v1.nodes_pb2 import NodeReport
-from embedps_server.launch.nodes.roster import SILENT_SECONDS, Roster
+from embedps_server.launch.nodes.attendance import SILENT_SECONDS
+from embedps_server.launch.nodes.roster import Roster
 from embedps_server.launch.sites import Site
 
 BEFORE = [Site("host-a", "a", False), Site("host-b", "b", False)]
@@ -23,10 +24,11 @@ def clock():
 
 
 def hear(roster, identity, held=(), host=None, start=1, **more):
+    folders = [NodeReport.Folder(shard=index) for index in held]
     roster.hear(
-        NodeReport(identity=identity, host=host or f"host-{identity}", start=start, held=held, **more)
+        NodeReport(identity=identity, host=host or f"host-{identity}", start=start, folders=folders, **more)
     )
-    return roster.shards_of(identity)
+    return roster.seats_of(identity)
 
 
 def test_a_new_cluster_places_nothing_until_all_nodes_are_up_at_once(clock):

@@ -71,10 +71,10 @@ def test_an_outdated_folder_counts_for_nothing_and_is_refused(tmp_path):
 
 def test_the_sites_are_remembered_and_damage_is_named(tmp_path):
     assert recall_sites(tmp_path) == []
-    remember_sites(tmp_path, [B, A])
+    remember_sites(tmp_path, [B, A], 2)
     assert recall_sites(tmp_path) == [B, A]
     (tmp_path / "placement.json").write_text("[{")
     with pytest.raises(DataLoss, match=r"placement\.json is damaged"):
         recall_sites(tmp_path)
-    remember_sites(tmp_path, [A, B])
+    remember_sites(tmp_path, [A, B], 2)
     assert recall_sites(tmp_path) == [A, B]

@@ -41,7 +41,9 @@ class ReadLogsRequest(google.protobuf.message.Message):
     """How many of its last lines to return of a source that has no offset. At most 256 KiB of them come."""
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Names such as "coordinator", "node" and "shard-0". Empty means all; another name is NOT_FOUND."""
+        """Names such as "coordinator", "node", "shard-0" and "shard-0-replica-1". Empty means all;
+        another name is NOT_FOUND.
+        """
 
     @property
     def offsets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
@@ -117,20 +119,24 @@ class RestartShardRequest(google.protobuf.message.Message):
     INDEX_FIELD_NUMBER: builtins.int
     FORCE_FIELD_NUMBER: builtins.int
     DISCARD_ROWS_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     index: builtins.int
     """From 0. NOT_FOUND if there is no such shard."""
     force: builtins.bool
     """Kill the process without waiting for a snapshot. One that does not answer is killed anyway."""
     discard_rows: builtins.bool
     """With durability "none" a restart loses the shard's rows, and is INVALID_ARGUMENT unless this is set."""
+    replica: builtins.int
+    """Which of its replicas. NOT_FOUND if there is no such replica."""
     def __init__(
         self,
         *,
         index: builtins.int = ...,
         force: builtins.bool = ...,
         discard_rows: builtins.bool = ...,
+        replica: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["discard_rows", b"discard_rows", "force", b"force", "index", b"index"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard_rows", b"discard_rows", "force", b"force", "index", b"index", "replica", b"replica"]) -> None: ...
 
 global___RestartShardRequest = RestartShardRequest
 
@@ -179,6 +185,7 @@ class ShutdownReply(google.protobuf.message.Message):
     KILLED_FIELD_NUMBER: builtins.int
     LAST_PID_FIELD_NUMBER: builtins.int
     LAST_PID_STARTED_FIELD_NUMBER: builtins.int
+    KILLED_REPLICAS_FIELD_NUMBER: builtins.int
     last_pid: builtins.int
     """The process on the coordinator's machine that ends last; 0 on a Ray cluster that psctl did not start."""
     last_pid_started: builtins.float
@@ -187,13 +194,18 @@ class ShutdownReply(google.protobuf.message.Message):
     def killed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Shards that did not answer and were killed. They recover from their journals at the next start."""
 
+    @property
+    def killed_replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The replicas that `killed` is about, named as their logs are."""
+
     def __init__(
         self,
         *,
         killed: collections.abc.Iterable[builtins.int] | None = ...,
         last_pid: builtins.int = ...,
         last_pid_started: builtins.float = ...,
+        killed_replicas: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["killed", b"killed", "last_pid", b"last_pid", "last_pid_started", b"last_pid_started"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["killed", b"killed", "killed_replicas", b"killed_replicas", "last_pid", b"last_pid", "last_pid_started", b"last_pid_started"]) -> None: ...
 
 global___ShutdownReply = ShutdownReply

@@ -3,6 +3,7 @@
 isort:skip_file
 How nodes join a head. It is internal to a cluster: clients do not call it.
 Both services take the join token, and are not covered by TLS.
+Replica r of shard i has the seat r * shards + i.
 """
 
 import builtins
@@ -19,6 +20,26 @@ class NodeReport(google.protobuf.message.Message):
     """All that the head needs to know of a node. A head that restarts learns it from the next report."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Folder(google.protobuf.message.Message):
+        """A replica's folder. A node that has had no orders cannot tell its seat."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        SHARD_FIELD_NUMBER: builtins.int
+        REPLICA_FIELD_NUMBER: builtins.int
+        shard: builtins.int
+        """From 0."""
+        replica: builtins.int
+        """From 0."""
+        def __init__(
+            self,
+            *,
+            shard: builtins.int = ...,
+            replica: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["replica", b"replica", "shard", b"shard"]) -> None: ...
 
     @typing.final
     class ProblemsEntry(google.protobuf.message.Message):
@@ -42,11 +63,13 @@ class NodeReport(google.protobuf.message.Message):
     ON_LOOPBACK_FIELD_NUMBER: builtins.int
     TLS_FIELD_NUMBER: builtins.int
     PORT_FIELD_NUMBER: builtins.int
-    HELD_FIELD_NUMBER: builtins.int
+    GIVEN_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
     EMPTY_FIELD_NUMBER: builtins.int
+    FOLDERS_FIELD_NUMBER: builtins.int
+    ZONE_FIELD_NUMBER: builtins.int
     identity: builtins.str
     """Kept in the node's data folder, so it is the same at any address."""
     start: builtins.int
@@ -59,25 +82,31 @@ class NodeReport(google.protobuf.message.Message):
     """Whether its shards serve TLS."""
     port: builtins.int
     """Where it serves Node."""
+    zone: builtins.str
+    """Nodes of one zone may fail together. Empty for none."""
     @property
-    def held(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The shards whose folders it has, unless marked as outdated, and those that it was given."""
+    def given(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The seats that it was given."""
 
     @property
     def started(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The shards that have started."""
+        """Those whose replicas have started."""
 
     @property
     def problems(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
-        """By shard, why it cannot start."""
+        """By seat, why its replica cannot start."""
 
     @property
     def settings(self) -> global___NodeOrders.Settings:
-        """What those two are about."""
+        """What those three are about."""
 
     @property
     def empty(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Those in `held` of which it has no rows: the folder is empty, missing or marked."""
+        """Shards of whose replica 0 it has no rows: the folder is empty, missing or marked."""
+
+    @property
+    def folders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeReport.Folder]:
+        """Those that it has, unless marked as outdated."""
 
     def __init__(
         self,
@@ -88,14 +117,16 @@ class NodeReport(google.protobuf.message.Message):
         on_loopback: builtins.bool = ...,
         tls: builtins.bool = ...,
         port: builtins.int = ...,
-        held: collections.abc.Iterable[builtins.int] | None = ...,
+        given: collections.abc.Iterable[builtins.int] | None = ...,
         started: collections.abc.Iterable[builtins.int] | None = ...,
         problems: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         settings: global___NodeOrders.Settings | None = ...,
         empty: collections.abc.Iterable[builtins.int] | None = ...,
+        folders: collections.abc.Iterable[global___NodeReport.Folder] | None = ...,
+        zone: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["empty", b"empty", "held", b"held", "host", b"host", "identity", b"identity", "on_loopback", b"on_loopback", "port", b"port", "problems", b"problems", "settings", b"settings", "start", b"start", "started", b"started", "tls", b"tls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["empty", b"empty", "folders", b"folders", "given", b"given", "host", b"host", "identity", b"identity", "on_loopback", b"on_loopback", "port", b"port", "problems", b"problems", "settings", b"settings", "start", b"start", "started", b"started", "tls", b"tls", "zone", b"zone"]) -> None: ...
 
 global___NodeReport = NodeReport
 
@@ -107,7 +138,7 @@ class NodeOrders(google.protobuf.message.Message):
 
     @typing.final
     class Settings(google.protobuf.message.Message):
-        """What the head decides for all shards. A node restarts its shards when it changes."""
+        """What the head decides for all shards. A node restarts its replicas when it changes."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -119,10 +150,11 @@ class NodeOrders(google.protobuf.message.Message):
         MEMORY_BUDGET_FIELD_NUMBER: builtins.int
         SOCKET_PORT_FIELD_NUMBER: builtins.int
         READ_TOKEN_DIGEST_FIELD_NUMBER: builtins.int
+        REPLICAS_FIELD_NUMBER: builtins.int
         shards: builtins.int
         """How many the cluster has."""
         port: builtins.int
-        """The coordinator's. Shard i listens on this + 1 + i."""
+        """The coordinator's. A replica listens on this + 1 + its seat."""
         metrics_port: builtins.int
         """Likewise; 0 for none."""
         checkpoint_dir: builtins.str
@@ -132,9 +164,11 @@ class NodeOrders(google.protobuf.message.Message):
         memory_budget: builtins.int
         """Bytes, for nodes that were given none themselves; 0 for the default."""
         socket_port: builtins.int
-        """Shard i takes sockets on this + 1 + i; with 0, on any free port."""
+        """A replica takes sockets on this + 1 + its seat; with 0, on any free port."""
         read_token_digest: builtins.str
         """The SHA-256 of the read token, in hexadecimal; empty for none."""
+        replicas: builtins.int
+        """How many each shard has."""
         def __init__(
             self,
             *,
@@ -146,40 +180,226 @@ class NodeOrders(google.protobuf.message.Message):
             memory_budget: builtins.int = ...,
             socket_port: builtins.int = ...,
             read_token_digest: builtins.str = ...,
+            replicas: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["checkpoint_dir", b"checkpoint_dir", "durability", b"durability", "memory_budget", b"memory_budget", "metrics_port", b"metrics_port", "port", b"port", "read_token_digest", b"read_token_digest", "shards", b"shards", "socket_port", b"socket_port"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["checkpoint_dir", b"checkpoint_dir", "durability", b"durability", "memory_budget", b"memory_budget", "metrics_port", b"metrics_port", "port", b"port", "read_token_digest", b"read_token_digest", "replicas", b"replicas", "shards", b"shards", "socket_port", b"socket_port"]) -> None: ...
+
+    @typing.final
+    class Standby(google.protobuf.message.Message):
+        """What a coordinator needs beyond that. A node restarts its standby when either changes."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        CATALOG_FIELD_NUMBER: builtins.int
+        ETCD_TLS_FIELD_NUMBER: builtins.int
+        ETCD_LOGIN_FIELD_NUMBER: builtins.int
+        JOIN_PORT_FIELD_NUMBER: builtins.int
+        NODES_FIELD_NUMBER: builtins.int
+        MIN_REPLICAS_FIELD_NUMBER: builtins.int
+        REPAIR_AFTER_FIELD_NUMBER: builtins.int
+        catalog: builtins.str
+        """etcd://host:port,host:port/name."""
+        etcd_tls: builtins.bool
+        """Whether the head reaches etcd by TLS. The files are each node's own."""
+        etcd_login: builtins.bool
+        """Whether it logs in there. The password is each node's own."""
+        join_port: builtins.int
+        """As the options of psctl up."""
+        nodes: builtins.int
+        """Likewise."""
+        min_replicas: builtins.int
+        """Likewise."""
+        repair_after: builtins.float
+        """Likewise, in seconds."""
+        def __init__(
+            self,
+            *,
+            catalog: builtins.str = ...,
+            etcd_tls: builtins.bool = ...,
+            etcd_login: builtins.bool = ...,
+            join_port: builtins.int = ...,
+            nodes: builtins.int = ...,
+            min_replicas: builtins.int = ...,
+            repair_after: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["catalog", b"catalog", "etcd_login", b"etcd_login", "etcd_tls", b"etcd_tls", "join_port", b"join_port", "min_replicas", b"min_replicas", "nodes", b"nodes", "repair_after", b"repair_after"]) -> None: ...
 
     SETTINGS_FIELD_NUMBER: builtins.int
-    SHARDS_FIELD_NUMBER: builtins.int
+    SEATS_FIELD_NUMBER: builtins.int
     NEIGHBOURS_FIELD_NUMBER: builtins.int
     OUTDATED_FIELD_NUMBER: builtins.int
     IS_COPY_FIELD_NUMBER: builtins.int
+    DISCARDED_FIELD_NUMBER: builtins.int
+    STANDBY_FIELD_NUMBER: builtins.int
+    COORDINATORS_FIELD_NUMBER: builtins.int
+    FROM_STANDBY_FIELD_NUMBER: builtins.int
+    IN_DOUBT_FIELD_NUMBER: builtins.int
     neighbours: builtins.int
-    """How many shards share this node's machine, its own included."""
+    """How many replicas may come to share this node's machine, its own included."""
     is_copy: builtins.bool
     """Another node with its identity has stayed up beside it. It takes a new identity, and reports again."""
+    from_standby: builtins.bool
+    """The sender is not in charge. Only `coordinators` is set, as far as it knows them."""
+    in_doubt: builtins.bool
+    """The sender cannot reach etcd, so another may have taken charge. The node prefers that one's orders."""
     @property
     def settings(self) -> global___NodeOrders.Settings:
         """Unset while the head waits for nodes to place shards on. The node then goes on as it is."""
 
     @property
-    def shards(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """It stops any others."""
+    def seats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """It stops the replicas of any others."""
 
     @property
     def outdated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Shards that run from a folder on another node. It marks its own folders of them as outdated."""
+        """Shards of one replica that run from a folder on another node. It marks its own folders as outdated."""
+
+    @property
+    def discarded(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Seats whose replicas are in step on other nodes. It deletes its folders of them."""
+
+    @property
+    def standby(self) -> global___NodeOrders.Standby:
+        """Set if the catalog is in etcd: the node runs a standby coordinator."""
+
+    @property
+    def coordinators(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With etcd: the join ports of the coordinator in charge, and then of the standbys, as host:port."""
 
     def __init__(
         self,
         *,
         settings: global___NodeOrders.Settings | None = ...,
-        shards: collections.abc.Iterable[builtins.int] | None = ...,
+        seats: collections.abc.Iterable[builtins.int] | None = ...,
         neighbours: builtins.int = ...,
         outdated: collections.abc.Iterable[builtins.int] | None = ...,
         is_copy: builtins.bool = ...,
+        discarded: collections.abc.Iterable[builtins.int] | None = ...,
+        standby: global___NodeOrders.Standby | None = ...,
+        coordinators: collections.abc.Iterable[builtins.str] | None = ...,
+        from_standby: builtins.bool = ...,
+        in_doubt: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_copy", b"is_copy", "neighbours", b"neighbours", "outdated", b"outdated", "settings", b"settings", "shards", b"shards"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings", "standby", b"standby"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["coordinators", b"coordinators", "discarded", b"discarded", "from_standby", b"from_standby", "in_doubt", b"in_doubt", "is_copy", b"is_copy", "neighbours", b"neighbours", "outdated", b"outdated", "seats", b"seats", "settings", b"settings", "standby", b"standby"]) -> None: ...
 
 global___NodeOrders = NodeOrders
+
+@typing.final
+class Plan(google.protobuf.message.Message):
+    """What the head was started with."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SETTINGS_FIELD_NUMBER: builtins.int
+    STANDBY_FIELD_NUMBER: builtins.int
+    @property
+    def settings(self) -> global___NodeOrders.Settings:
+        """For the shards."""
+
+    @property
+    def standby(self) -> global___NodeOrders.Standby:
+        """For the coordinators."""
+
+    def __init__(
+        self,
+        *,
+        settings: global___NodeOrders.Settings | None = ...,
+        standby: global___NodeOrders.Standby | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings", "standby", b"standby"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["settings", b"settings", "standby", b"standby"]) -> None: ...
+
+global___Plan = Plan
+
+@typing.final
+class Placement(google.protobuf.message.Message):
+    """What the coordinator in charge keeps in etcd for the next."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: builtins.int
+    SITES_FIELD_NUMBER: builtins.int
+    sites: builtins.str
+    """Each seat's node, as in placement.json."""
+    @property
+    def plan(self) -> global___Plan:
+        """The head's latest."""
+
+    def __init__(
+        self,
+        *,
+        plan: global___Plan | None = ...,
+        sites: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan", "sites", b"sites"]) -> None: ...
+
+global___Placement = Placement
+
+@typing.final
+class StandByRequest(google.protobuf.message.Message):
+    """A standby is up."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    """The name or address by which others reach it."""
+    @property
+    def plan(self) -> global___Plan:
+        """Set by the head alone, which decides for all whether it is in charge or not."""
+
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        plan: global___Plan | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "plan", b"plan"]) -> None: ...
+
+global___StandByRequest = StandByRequest
+
+@typing.final
+class StandByReply(google.protobuf.message.Message):
+    """How the cluster is doing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IN_STEP_FIELD_NUMBER: builtins.int
+    in_step: builtins.bool
+    """Whether every replica is in step."""
+    def __init__(
+        self,
+        *,
+        in_step: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["in_step", b"in_step"]) -> None: ...
+
+global___StandByReply = StandByReply
+
+@typing.final
+class DismissRequest(google.protobuf.message.Message):
+    """Ends a coordinator's node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DismissRequest = DismissRequest
+
+@typing.final
+class DismissReply(google.protobuf.message.Message):
+    """It is about to end."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DismissReply = DismissReply

@@ -7,7 +7,7 @@ from embedps.v1 import nodes_pb2 as embedps_dot_v1_dot_nodes__pb2
 
 
 class HeadStub(object):
-    """Served on the head's join port.
+    """Served on the join port: by the head and, with the catalog in etcd, by every other coordinator.
     """
 
     def __init__(self, channel):
@@ -21,15 +21,40 @@ class HeadStub(object):
                 request_serializer=embedps_dot_v1_dot_nodes__pb2.NodeReport.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_nodes__pb2.NodeOrders.FromString,
                 )
+        self.StandBy = channel.unary_unary(
+                '/embedps.v1.Head/StandBy',
+                request_serializer=embedps_dot_v1_dot_nodes__pb2.StandByRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_nodes__pb2.StandByReply.FromString,
+                )
+        self.Dismiss = channel.unary_unary(
+                '/embedps.v1.Head/Dismiss',
+                request_serializer=embedps_dot_v1_dot_nodes__pb2.DismissRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_nodes__pb2.DismissReply.FromString,
+                )
 
 
 class HeadServicer(object):
-    """Served on the head's join port.
+    """Served on the join port: by the head and, with the catalog in etcd, by every other coordinator.
     """
 
     def Report(self, request, context):
         """A node calls it twice a second, for as long as it runs. May be repeated.
         ALREADY_EXISTS if another node that is up has the same identity: this one then runs no shards.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StandBy(self, request, context):
+        """A standby calls it on the coordinator in charge, twice a second. UNAVAILABLE on any other.
+        INVALID_ARGUMENT if the cluster cannot go on with the plan.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Dismiss(self, request, context):
+        """Answers; then this coordinator and its node end.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -43,6 +68,16 @@ def add_HeadServicer_to_server(servicer, server):
                     request_deserializer=embedps_dot_v1_dot_nodes__pb2.NodeReport.FromString,
                     response_serializer=embedps_dot_v1_dot_nodes__pb2.NodeOrders.SerializeToString,
             ),
+            'StandBy': grpc.unary_unary_rpc_method_handler(
+                    servicer.StandBy,
+                    request_deserializer=embedps_dot_v1_dot_nodes__pb2.StandByRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_nodes__pb2.StandByReply.SerializeToString,
+            ),
+            'Dismiss': grpc.unary_unary_rpc_method_handler(
+                    servicer.Dismiss,
+                    request_deserializer=embedps_dot_v1_dot_nodes__pb2.DismissRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_nodes__pb2.DismissReply.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'embedps.v1.Head', rpc_method_handlers)
@@ -51,7 +86,7 @@ def add_HeadServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Head(object):
-    """Served on the head's join port.
+    """Served on the join port: by the head and, with the catalog in etcd, by every other coordinator.
     """
 
     @staticmethod
@@ -71,9 +106,43 @@ class Head(object):
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
+    @staticmethod
+    def StandBy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Head/StandBy',
+            embedps_dot_v1_dot_nodes__pb2.StandByRequest.SerializeToString,
+            embedps_dot_v1_dot_nodes__pb2.StandByReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Dismiss(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Head/Dismiss',
+            embedps_dot_v1_dot_nodes__pb2.DismissRequest.SerializeToString,
+            embedps_dot_v1_dot_nodes__pb2.DismissReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
 
 class NodeStub(object):
-    """Served by each node, for the shards that it runs. The head's Admin passes its calls on.
+    """Served by each node, for the replicas that it runs. Admin passes its calls on.
     """
 
     def __init__(self, channel):
@@ -100,11 +169,11 @@ class NodeStub(object):
 
 
 class NodeServicer(object):
-    """Served by each node, for the shards that it runs. The head's Admin passes its calls on.
+    """Served by each node, for the replicas that it runs. Admin passes its calls on.
     """
 
     def ReadLogs(self, request, context):
-        """The sources must be shards.
+        """The sources must be replicas.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -118,7 +187,7 @@ class NodeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Shutdown(self, request, context):
-        """Stops the shards and answers; then the node ends.
+        """Stops the replicas and answers. Then the node ends or, if it runs a coordinator, waits for Dismiss.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -150,7 +219,7 @@ def add_NodeServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Node(object):
-    """Served by each node, for the shards that it runs. The head's Admin passes its calls on.
+    """Served by each node, for the replicas that it runs. Admin passes its calls on.
     """
 
     @staticmethod

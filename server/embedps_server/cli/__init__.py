@@ -7,9 +7,9 @@ import typer
 
 from embedps._core.errors import Error
 from embedps_server.cli import exit_codes
-from embedps_server.cli.commands import admin, bench, checkpoints, health, logs, status, top
+from embedps_server.cli.commands import admin, bench, catalog, checkpoints, health, logs, status, top, verify
 from embedps_server.cli.commands.demo import demo
-from embedps_server.cli.commands.node import start
+from embedps_server.cli.commands.node import join, up
 from embedps_server.cli.commands.table import manage
 from embedps_server.cli.output import printer
 
@@ -22,17 +22,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command()(demo)
-app.command()(start.up)
-app.command()(start.join)
+app.command()(up.up)
+app.command()(join.join)
 app.command()(admin.down)
 app.command()(status.status)
 app.command()(top.top)
+app.command()(verify.verify)
 app.command()(bench.bench)
 app.command()(logs.logs)
 app.command()(health.health)
 app.add_typer(manage.app, name="table")
 app.add_typer(checkpoints.app, name="checkpoint")
 app.add_typer(admin.shard_app, name="shard")
+app.add_typer(catalog.app, name="catalog")
 
 
 def _print_version(wanted: bool) -> None:

@@ -14,7 +14,12 @@ DEFAULT_PORT = 7780
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before destroying data.")]
 Address = Annotated[
-    str, typer.Option(envvar="EMBEDPS_ADDRESS", metavar="HOST:PORT", help="The cluster's coordinator.")
+    str,
+    typer.Option(
+        envvar="EMBEDPS_ADDRESS",
+        metavar="HOST:PORT",
+        help="The cluster's coordinator, or several with commas between.",
+    ),
 ]
 # There is no --token: other users of the machine can read a process's arguments.
 TokenFile = Annotated[
@@ -45,6 +50,10 @@ def read_token(token_file: Path | None, variable: str = "EMBEDPS_TOKEN") -> str 
     if not token:
         raise InvalidArgument(f"the token file {token_file} is empty")
     return token
+
+
+def split_list(addresses: str) -> list[str]:
+    return [address.strip() for address in addresses.split(",")]
 
 
 def parse_size(text: str) -> int:

@@ -8,11 +8,21 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from embedps._core.errors import Unavailable
-from embedps_server.cli.options import DEFAULT_PORT, Address, CaFile, Timeout, TokenFile, read_token
+from embedps_server.cli.options import (
+    DEFAULT_PORT,
+    Address,
+    CaFile,
+    Timeout,
+    TokenFile,
+    read_token,
+    split_list,
+)
 from embedps_server.machine import addresses
 
 if TYPE_CHECKING:
     import embedps
+
+_HANDSHAKE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -24,9 +34,16 @@ class Target:
     ca_file: str | None
     timeout: float
 
+    @property
+    def coordinators(self) -> list[str]:
+        return [addresses.join_address(*addresses.split_address(each)) for each in split_list(self.address)]
+
+    def is_listening(self) -> bool:
+        return any(map(addresses.accepts_connections, self.coordinators))
+
     def connect(self, **options: Any) -> "embedps.Client":
         """A trainer waits for its cluster to come up; an operator is told at once that it is not there."""
-        if not addresses.accepts_connections(self.address):
+        if not self.is_listening():
             raise Unavailable(
                 f"nothing listens at {self.address}; start a cluster with psctl up, "
                 "or name another with --address or EMBEDPS_ADDRESS",
@@ -41,24 +58,39 @@ class Target:
             hint = "" if self.ca_file else ". If the cluster uses TLS, pass --ca-file"
             raise Unavailable(f"{error}{hint}") from None
 
+    def _first_that_answers(self) -> str:
+        """The last if no other does, so that the call itself says what is wrong."""
+        import grpc
+
+        from embedps._wire.channel import open_channel
+
+        *others, last = self.coordinators
+        for address in filter(addresses.accepts_connections, others):
+            # The port of a frozen process accepts connections too.
+            with open_channel(address, self.ca_file) as channel, contextlib.suppress(grpc.FutureTimeoutError):
+                grpc.channel_ready_future(channel).result(min(self.timeout, _HANDSHAKE_SECONDS))
+                return address
+        return last
+
     @contextlib.contextmanager
-    def admin(self) -> Iterator[Callable[..., Any]]:
-        """Yields `call(method, request, timeout=)` on the Admin service."""
+    def calls(self) -> Iterator[Callable[..., Any]]:
+        """Yields `call(method, request, timeout=)` on the Admin and Coordinator services."""
         import grpc
 
         from embedps._wire.channel import call_metadata, open_channel
         from embedps._wire.grpc_errors import error_from
         from embedps.v1.admin_pb2_grpc import AdminStub
+        from embedps.v1.coordinator_pb2_grpc import CoordinatorStub
 
-        addresses.split_address(self.address)
-        with open_channel(self.address, self.ca_file) as channel:
-            stub = AdminStub(channel)
+        address = self._first_that_answers()
+        with open_channel(address, self.ca_file) as channel:
+            methods = vars(AdminStub(channel)) | vars(CoordinatorStub(channel))
 
             def call(method: str, request: object, timeout: float = self.timeout) -> Any:
                 try:
-                    return getattr(stub, method)(request, timeout=timeout, metadata=call_metadata(self.token))
+                    return methods[method](request, timeout=timeout, metadata=call_metadata(self.token))
                 except grpc.RpcError as error:
-                    raise error_from(error, f"the coordinator at {self.address}") from None
+                    raise error_from(error, f"the coordinator at {address}") from None
 
             yield call
 

@@ -6,33 +6,28 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import ray
 
 from embedps._core.errors import Error
-from embedps_server.config import CoordinatorConfig, Durability, Listener, ShardAddress, ShardConfig
+from embedps_server.config import Durability, Listener, ShardConfig
 from embedps_server.launch import logs, run_marker
 from embedps_server.launch.ray_node import SCRATCH_VARIABLE, STOP_FILE
-from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings, shard_name
-from embedps_server.launch.shard_folders import refuse_outdated
+from embedps_server.launch.settings import ClusterSettings, NodeSettings
+from embedps_server.launch.shard_folders import refuse_outdated, unmark
 from embedps_server.launch.warm_up import load_kernels
 from embedps_server.machine.memory import inherit_oom_score
-
-if TYPE_CHECKING:
-    from embedps_server.coordinator.server import CoordinatorServer
-    from embedps_server.launch.admin import ShardProcesses
-    from embedps_server.launch.nodes.head_service import HeadService
 
 log = logging.getLogger("embedps")
 
 _RETRY_S = 1.0
 
 
-class _Server(Protocol):
+class Server(Protocol):
     def metrics(self) -> Iterator[Any]: ...
 
     def stop(self) -> None: ...
@@ -48,7 +43,7 @@ class ActorState:
     durability: Durability
 
 
-class _ServerActor:
+class ServerActor:
     """Starts a server and stops it. The constructor never raises: Ray would not restart the actor."""
 
     def __init__(self, name: str, cluster: ClusterSettings, node: NodeSettings) -> None:
@@ -60,14 +55,14 @@ class _ServerActor:
         self._node_id = ray.get_runtime_context().get_node_id()
         # Guards the two below, and is held while the server starts or stops.
         self._lock = threading.Lock()
-        self._server: _Server | None = None
+        self._server: Server | None = None
         self._stopped = False
         self._tried = False
         self._problem: Error | None = None
         self._began = time.monotonic()
         threading.Thread(target=self._keep, name="embedps-actor", daemon=True).start()
 
-    def _create(self) -> _Server | None:
+    def _create(self) -> Server | None:
         """None if it is too early."""
         raise NotImplementedError
 
@@ -155,87 +150,31 @@ class _ServerActor:
         return [*self._server.metrics(), *process_metrics(self._name)] if self._server else []
 
 
-class ShardActor(_ServerActor):
-    def __init__(self, cluster: ClusterSettings, node: NodeSettings, index: int, neighbours: int) -> None:
-        self._index, self._neighbours = index, neighbours
-        super().__init__(shard_name(index), cluster, node)
+class ShardActor(ServerActor):
+    def __init__(self, cluster: ClusterSettings, node: NodeSettings, seat: int, neighbours: int) -> None:
+        self._seat, self._neighbours = seat, neighbours
+        super().__init__(cluster.name_of(seat), cluster, node)
 
-    def _create(self) -> _Server:
+    def _create(self) -> Server:
         from embedps_server.shard.server import ShardServer
 
-        refuse_outdated(folder := Path(self._node.data_dir, self._name))
+        cluster, folder = self._cluster, Path(self._node.data_dir, self._name)
+        if cluster.replicas == 1:
+            refuse_outdated(folder)
+        else:
+            unmark(folder)  # Its primary brings it up to date.
         config = ShardConfig(
-            index=self._index,
-            shards=self._cluster.shards,
-            listener=self._listener(1 + self._index),
+            index=self._seat % cluster.shards,
+            shards=cluster.shards,
+            listener=self._listener(1 + self._seat),
             folder=folder,
-            checkpoint_dir=self._cluster.checkpoint_dir,
-            durability=self._cluster.durability,
-            security=self._node.security(self._cluster),
+            checkpoint_dir=cluster.checkpoint_dir,
+            durability=cluster.durability,
+            security=self._node.security(cluster),
             memory_budget=self._node.memory_budget,
             neighbours=self._neighbours,
             node=self._node.advertise,
+            replica=self._seat // cluster.shards,
+            replicas=cluster.replicas,
         )
         return ShardServer(config)
-
-
-class _CoordinatorActor(_ServerActor):
-    def _serve(self, addresses: Sequence[ShardAddress], shards: "ShardProcesses") -> "CoordinatorServer":
-        from embedps_server.coordinator.server import CoordinatorServer
-        from embedps_server.launch.admin import ADMIN_SERVICE, Admin
-
-        config = CoordinatorConfig(
-            listener=self._listener(0),
-            folder=Path(self._node.data_dir, self._name),
-            shards=tuple(addresses),
-            checkpoint_dir=self._cluster.checkpoint_dir,
-            durability=self._cluster.durability,
-            security=self._node.security(self._cluster),
-        )
-        admin = Admin(self._cluster, self._node.logs, shards, self._leave)
-        return CoordinatorServer(config, [(ADMIN_SERVICE, admin)])
-
-    def _leave(self) -> None:
-        self.stop()
-        if self._scratch:
-            (self._scratch / STOP_FILE).touch()
-        else:
-            ray.kill(ray.get_actor(COORDINATOR))
-
-
-class CoordinatorOfActors(_CoordinatorActor):
-    """Its shards are actors on the same Ray."""
-
-    def __init__(self, cluster: ClusterSettings, node: NodeSettings, shards: Sequence[ShardAddress]) -> None:
-        self._addresses = shards
-        super().__init__(COORDINATOR, cluster, node)
-
-    def _create(self) -> _Server:
-        from embedps_server.launch.shard_actors import ShardActors
-
-        log_folder = None if self._cluster.ray_address else self._node.logs
-        return self._serve(self._addresses, ShardActors(log_folder, range(self._cluster.shards)))
-
-
-class CoordinatorOfNodes(_CoordinatorActor):
-    """Its shards are on nodes that join it."""
-
-    def __init__(self, cluster: ClusterSettings, node: NodeSettings, join_token: str) -> None:
-        self._join_token = join_token
-        self._head: HeadService | None = None
-        super().__init__(COORDINATOR, cluster, node)
-
-    def _create(self) -> _Server | None:
-        from embedps_server.launch.nodes.head_service import HeadService
-        from embedps_server.launch.nodes.joined_shards import JoinedShards
-
-        head = self._head = self._head or HeadService(self._cluster, self._node, self._join_token)
-        if not (addresses := head.addresses()):
-            return None
-        server = self._serve(addresses, JoinedShards(head, self._cluster.shards, self._join_token))
-        head.on_report = server.relocate
-        return server
-
-    def obstacles(self) -> dict[int, str] | None:
-        """See `Roster.obstacles`. None while the coordinator itself does not serve."""
-        return self._head.obstacles() if self._head and self._server else None

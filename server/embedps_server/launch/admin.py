@@ -14,7 +14,7 @@ from embedps._core.errors import InvalidArgument, NotFound
 from embedps.v1 import admin_pb2
 from embedps_server.launch import logs
 from embedps_server.launch.ray_node import KEEPER_VARIABLE
-from embedps_server.launch.settings import COORDINATOR, ClusterSettings, shard_name
+from embedps_server.launch.settings import COORDINATOR, ClusterSettings
 from embedps_server.rpc.hosting import after_reply
 
 log = logging.getLogger("embedps")
@@ -29,8 +29,11 @@ class ShardProcesses(Protocol):
     def restart(self, request: admin_pb2.RestartShardRequest, context: grpc.ServicerContext) -> int:
         """Returns the next process's id, once that serves."""
 
-    def stop(self) -> list[int]:
-        """Ends them for good. Returns those that did not stop cleanly."""
+    def stop(self) -> list[str]:
+        """Ends them for good. Returns the names of those that did not stop cleanly."""
+
+    def dismiss(self) -> None:
+        """After `stop`, ends the other coordinators. One of them may have passed the call on."""
 
 
 class Admin:
@@ -44,7 +47,7 @@ class Admin:
         self, request: admin_pb2.ReadLogsRequest, _: grpc.ServicerContext
     ) -> admin_pb2.ReadLogsReply:
         own = [logs.NODE, COORDINATOR]
-        known = [*own, *map(shard_name, range(self._cluster.shards))]
+        known = [*own, *self._cluster.replica_names()]
         if unknown := set(request.sources) - set(known):
             raise NotFound(f"there is no log {min(unknown)[:80]!r}; there are {', '.join(known)}")
         request.sources[:] = list(dict.fromkeys(request.sources or known))
@@ -70,6 +73,8 @@ class Admin:
     ) -> admin_pb2.RestartShardReply:
         if request.index >= self._cluster.shards:
             raise NotFound(f"there is no shard {request.index}; there are 0 to {self._cluster.shards - 1}")
+        if request.replica >= (count := self._cluster.replicas):
+            raise NotFound(f"there is no replica {request.replica}; a shard has {count}, numbered from 0")
         self._check_rows_may_go(request.discard_rows, f"restarting shard {request.index}")
         return admin_pb2.RestartShardReply(pid=self._shards.restart(request, context))
 
@@ -78,10 +83,16 @@ class Admin:
     ) -> admin_pb2.ShutdownReply:
         self._check_rows_may_go(request.discard_rows, "stopping the cluster")
         log.info("stopping the cluster: an operator asked for it")
-        reply = admin_pb2.ShutdownReply(killed=self._shards.stop())
+        cluster, names = self._cluster, self._shards.stop()
+        killed = {seat % cluster.shards for seat in range(cluster.seats) if cluster.name_of(seat) in names}
+        reply = admin_pb2.ShutdownReply(killed=sorted(killed), killed_replicas=sorted(names))
         if not self._cluster.ray_address:
             with contextlib.suppress(psutil.Error):
                 keeper = psutil.Process(int(os.environ[KEEPER_VARIABLE]))
                 reply.last_pid, reply.last_pid_started = keeper.pid, keeper.create_time()
-        after_reply(context, self._leave)
+        after_reply(context, self._end)
         return reply
+
+    def _end(self) -> None:
+        self._shards.dismiss()
+        self._leave()

@@ -18,10 +18,12 @@ from embedps_server.launch.settings import (
     ClusterSettings,
     LaunchSettings,
     NodeSettings,
+    check_replicas,
     check_token,
     checkpoint_location,
     read_token_digest,
 )
+from embedps_server.launch.sites import recall_counts
 from embedps_server.machine.addresses import LOOPBACK, join_address, reserve_ports
 
 
@@ -39,6 +41,9 @@ class LocalCluster:
         durability: `"journal"`, `"fsync"` or `"none"`.
         token: What clients must present. By default none is asked for.
         read_token: A second one, with which clients may only read.
+        replicas: How many processes hold each shard, each in a folder of its own. By default as many as
+            `data_dir` had last time, or 1.
+        min_replicas: With fewer of a shard's replicas in step, changes wait.
 
     Attributes:
         address: What to give `embedps.connect`.
@@ -56,10 +61,16 @@ class LocalCluster:
         durability: Durability = "journal",
         token: str | None = None,
         read_token: str | None = None,
+        replicas: int | None = None,
+        min_replicas: int = 1,
     ) -> None:
         _check_arguments(shards, durability, token)
         shards, digest = operator.index(shards), read_token_digest(read_token, token)
-        port, reservations = reserve_ports(1 + shards)
+        if replicas is None:
+            replicas = 1 if data_dir is None else recall_counts(Path(data_dir).expanduser())[1]
+        check_replicas(replicas, min_replicas, durability)
+        replicas, min_replicas = operator.index(replicas), operator.index(min_replicas)
+        port, reservations = reserve_ports(1 + shards * replicas)
         temporary = data_dir is None
         folder = tempfile.mkdtemp(prefix="embedps-data-") if data_dir is None else data_dir
         self.data_dir = Path(folder).expanduser().resolve()
@@ -72,6 +83,8 @@ class LocalCluster:
                 checkpoint_location(checkpoint_dir, self.data_dir),
                 durability,
                 read_token_digest=digest,
+                replicas=replicas,
+                min_replicas=min_replicas,
             ),
             owner=os.getpid(),
             temporary=temporary,

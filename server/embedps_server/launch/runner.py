@@ -21,7 +21,7 @@ from embedps_server.launch import events, logs, run_marker
 from embedps_server.launch.keeper import kill_session
 from embedps_server.launch.launcher import spawn
 from embedps_server.launch.ray_node import STOP_FILE, RayNode, keep_ray_quiet, prepare_own_ray, ray_folder
-from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings, shard_name
+from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings
 from embedps_server.machine import addresses
 from embedps_server.machine.memory import memory_warning
 
@@ -87,7 +87,7 @@ class _Runner:
             self._pages.actor_names = actor_names
 
     def _check_ports(self, cluster: ClusterSettings) -> None:
-        count = 1 if cluster.nodes or cluster.ray_address else 1 + cluster.shards
+        count = 1 if cluster.nodes or cluster.ray_address else 1 + cluster.seats
         for first in filter(None, (cluster.port, cluster.metrics_port)):
             addresses.check_free(self._launch.node.host, range(first, first + count))
         if first := cluster.socket_port or 0:
@@ -96,6 +96,7 @@ class _Runner:
 
     def _announce(self, cluster: ClusterSettings, address: str) -> None:
         shards = f"{cluster.shards} shard{'s' * (cluster.shards != 1)}"
+        shards += f" of {cluster.replicas} replicas" * (cluster.replicas > 1)
         self._say.ready(f"serving at {addresses.join_address(address, cluster.port)} with {shards}")
 
     def head(self, cluster: ClusterSettings) -> None:
@@ -104,24 +105,27 @@ class _Runner:
         self._start_own_ray()
         from embedps_server.launch.deployment import deploy_for_nodes, deploy_here
 
-        self._show_on_pages(
-            lambda: [COORDINATOR, *map(shard_name, range(0 if cluster.nodes else cluster.shards))]
-        )
+        names = [COORDINATOR] if cluster.nodes else [COORDINATOR, *cluster.replica_names()]
+        # With etcd the coordinator listens at once, before it has anything to serve.
+        self._show_on_pages(lambda: None if cluster.catalog else names)
         self._watch_ray()
         if cluster.nodes:
             deploy_for_nodes(cluster, node, self._launch.join_token, self._say)
         else:
             deploy_here(cluster, node, self._say)
+        self._show_on_pages(lambda: names)
         self._announce(cluster, node.advertise)
         threading.Event().wait()
 
-    def join(self, head: str) -> None:
-        node = self._launch.node
+    def join(self, heads: list[str]) -> None:
+        node, head = self._launch.node, ",".join(heads)
         self._start_own_ray()
+        from embedps_server.launch.nodes.attendance import REPORT_SECONDS
         from embedps_server.launch.nodes.member import Member
-        from embedps_server.launch.nodes.roster import REPORT_SECONDS
 
-        member = Member(node, head, self._launch.join_token, (self._scratch / STOP_FILE).touch)
+        member = Member(
+            node, heads, self._launch.join_token, self._say.warn, (self._scratch / STOP_FILE).touch
+        )
         self._show_on_pages(member.actor_names)
         self._watch_ray()
         said = ""
@@ -199,7 +203,7 @@ class _Runner:
         cluster, budget = self._launch.cluster, self._launch.node.memory_budget
         if self._launch.owner or not budget or (cluster and (cluster.nodes or cluster.ray_address)):
             return
-        if warning := memory_warning(budget, cluster.shards if cluster else 1):
+        if warning := memory_warning(budget, cluster.seats if cluster else 1):
             self._say.warn(warning)
 
     def run(self) -> None:
@@ -210,8 +214,7 @@ class _Runner:
                 f"the disk of {launch.node.data_dir} is full: training waits for room, and logs are lost"
             )
         if launch.cluster is None:
-            assert launch.head is not None
-            self.join(launch.head)
+            self.join(launch.heads)
         elif launch.cluster.ray_address:
             self.deploy_onto(launch.cluster, launch.cluster.ray_address)
         else:

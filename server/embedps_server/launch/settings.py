@@ -2,14 +2,17 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from embedps._core.errors import InvalidArgument
-from embedps_server.config import Durability, Security, digest_of
+from embedps_server.config import MAX_REPLICAS, Durability, EtcdAccess, Security, digest_of
+from embedps_server.machine.addresses import join_address, split_address
 
 COORDINATOR = "coordinator"
 MAX_SHARDS = 1024
+DEFAULT_REPAIR_SECONDS = 300.0
+_ETCD_PORT = 2379
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class NodeSettings:
     key_file: str | None = None
     ca_file: str | None = None
     memory_budget: int | None = None
+    zone: str = ""
+    # As in `EtcdAccess`. Each node has its own, since the join port is not encrypted.
+    etcd_ca_file: str | None = None
+    etcd_cert_file: str | None = None
+    etcd_key_file: str | None = None
+    etcd_user: str | None = None
+    etcd_password: str | None = field(default=None, repr=False)
 
     @property
     def logs(self) -> Path:
@@ -37,10 +47,26 @@ class NodeSettings:
         cert, key, ca = (Path(file) if file else None for file in files)
         return Security(self.token, cert, key, ca, cluster.read_token_digest)
 
+    def etcd(self, cluster: "ClusterSettings") -> EtcdAccess | None:
+        if cluster.catalog is None:
+            return None
+        return replace(
+            parse_catalog(cluster.catalog),
+            ca_file=self.etcd_ca_file,
+            cert_file=self.etcd_cert_file,
+            key_file=self.etcd_key_file,
+            user=self.etcd_user,
+            password=self.etcd_password,
+        )
+
 
 @dataclass(frozen=True)
 class ClusterSettings:
-    """What the head decides for all. Shard i listens on `port + 1 + i`, and likewise for the other ports."""
+    """What the head decides for all.
+
+    Replica r of shard i has the seat `r * shards + i`. It listens on `port + 1 + seat`, and likewise for
+    the other ports.
+    """
 
     shards: int
     port: int
@@ -56,15 +82,31 @@ class ClusterSettings:
     # Unset, each shard takes a free port for plain sockets.
     socket_port: int | None = None
     read_token_digest: str = field(default="", repr=False)
+    replicas: int = 1
+    min_replicas: int = 1
+    # Seconds for which a node may be away before its seats go to others.
+    repair_after: float = DEFAULT_REPAIR_SECONDS
+    # As etcd://host:port/name. Unset, it is a file on the head.
+    catalog: str | None = None
+
+    @property
+    def seats(self) -> int:
+        return self.shards * self.replicas
+
+    def name_of(self, seat: int) -> str:
+        return seat_name(seat, self.shards)
+
+    def replica_names(self) -> list[str]:
+        return [*map(self.name_of, range(self.seats))]
 
 
 @dataclass(frozen=True)
 class LaunchSettings:
-    """A head, which has `cluster`, or a node that joins the one at `head`."""
+    """A head, which has `cluster`, or a node that joins the one at any of `heads`."""
 
     node: NodeSettings
     cluster: ClusterSettings | None = None
-    head: str | None = None
+    heads: list[str] = field(default_factory=list)
     # What a head and its nodes know each other by.
     join_token: str = field(default="", repr=False)
     # Where the node answers probes, and serves its processes' metrics.
@@ -92,9 +134,39 @@ def checkpoint_location(checkpoint_dir: str | Path | None, data_dir: Path) -> st
     return str(Path(checkpoint_dir).expanduser().resolve())
 
 
-def shard_name(index: int) -> str:
-    """The name of a shard's actor, folder and log."""
-    return f"shard-{index}"
+def shard_name(index: int, replica: int = 0) -> str:
+    """The name of a replica's actor, folder and log."""
+    return f"shard-{index}-replica-{replica}" if replica else f"shard-{index}"
+
+
+def seat_name(seat: int, shards: int) -> str:
+    return shard_name(seat % shards, seat // shards)
+
+
+def check_replicas(replicas: int, min_replicas: int, durability: str) -> None:
+    for name, count in (("replicas", replicas), ("min_replicas", min_replicas)):
+        if not hasattr(count, "__index__") or not 1 <= count <= MAX_REPLICAS:
+            raise InvalidArgument(f"{name} must be an integer from 1 to {MAX_REPLICAS}, got {count!r}")
+    if min_replicas > replicas:
+        raise InvalidArgument(f"{min_replicas} replicas can never be in step, since a shard has {replicas}")
+    if replicas > 1 and durability == "none":
+        raise InvalidArgument(
+            f'{replicas} replicas need durability "journal" or "fsync": they catch up from the journal'
+        )
+
+
+def parse_catalog(url: str) -> EtcdAccess:
+    # Not echoed, since it may hold a password.
+    if "@" in url:
+        raise InvalidArgument("--catalog takes no user or password: use --etcd-user and --etcd-password-file")
+    match = re.fullmatch(r"etcd://([^/\s,]+(?:,[^/\s,]+)*)/([\w.-]{1,128})", url, re.ASCII)
+    if not match:
+        raise InvalidArgument(
+            f"expected a catalog as etcd://HOST:PORT,HOST:PORT/NAME, where the name has only letters, "
+            f"digits and _.-; got {url!r}"
+        )
+    endpoints = (join_address(*split_address(each, _ETCD_PORT)) for each in match[1].split(","))
+    return EtcdAccess(tuple(endpoints), match[2])
 
 
 def check_token(token: str | None) -> None:

@@ -19,13 +19,13 @@ _LOG_WAIT_S = 2.0
 
 
 class ShardActors:
-    def __init__(self, log_folder: Path | None, indices: Iterable[int]) -> None:
+    def __init__(self, log_folder: Path | None, names: Iterable[str]) -> None:
         """`log_folder` is None if the shards may be on other machines."""
         self._log_folder = log_folder
-        self._indices = {shard_name(index): index for index in indices}
+        self._names = list(names)
 
     def read_logs(self, request: ReadLogsRequest) -> list[Log]:
-        wanted = {name: request.offsets.get(name) for name in request.sources if name in self._indices}
+        wanted = {name: request.offsets.get(name) for name in request.sources if name in self._names}
         if folder := self._log_folder:
             # From the files, so that a shard need not answer to tell why it does not.
             pieces = {name: logs.read_if_any(folder, name, request.lines, at) for name, at in wanted.items()}
@@ -39,7 +39,7 @@ class ShardActors:
         return [Log(source=name, text=text, offset=offset) for name, (text, offset) in pieces.items()]
 
     def restart(self, request: RestartShardRequest, context: grpc.ServicerContext) -> int:
-        name = shard_name(request.index)
+        name = shard_name(request.index, request.replica)
         actor = named_actors.find(name)
         if actor is None:
             raise Unavailable(f"{name} is not running")
@@ -57,5 +57,8 @@ class ShardActors:
             time.sleep(0.05)
         raise Unavailable(f"{name} is not back yet; see psctl logs {name}")
 
-    def stop(self) -> list[int]:
-        return sorted(self._indices[name] for name in named_actors.remove(self._indices))
+    def stop(self) -> list[str]:
+        return named_actors.remove(self._names)
+
+    def dismiss(self) -> None:
+        """There is no other coordinator."""

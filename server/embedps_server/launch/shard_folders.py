@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 from embedps._core.errors import DataLoss
@@ -12,11 +13,16 @@ from embedps_server.launch.settings import shard_name
 _MARK = "outdated"
 
 
-def shard_folders(data_dir: str) -> list[int]:
-    """The shards that have a folder here which is not outdated."""
+def replica_folders(data_dir: str) -> list[tuple[int, int]]:
+    """The shard and the replica of each folder here that is not outdated."""
     folders = (folder for folder in Path(data_dir).glob("shard-*") if not os.path.exists(folder / _MARK))
-    names = (re.fullmatch(r"shard-(\d+)", folder.name) for folder in folders)
-    return sorted(int(name[1]) for name in names if name)
+    names = (re.fullmatch(r"shard-(\d{1,9})(?:-replica-([1-9]))?", folder.name) for folder in folders)
+    return sorted((int(name[1]), int(name[2] or 0)) for name in names if name)
+
+
+def shard_folders(data_dir: str) -> list[int]:
+    """The shards whose replica 0 is among those."""
+    return [index for index, replica in replica_folders(data_dir) if replica == 0]
 
 
 def is_empty(data_dir: str, index: int) -> bool:
@@ -30,6 +36,18 @@ def is_empty(data_dir: str, index: int) -> bool:
 def mark_outdated(data_dir: str, index: int) -> None:
     with drafted(Path(data_dir, shard_name(index), _MARK)):
         pass
+
+
+def unmark(folder: Path) -> None:
+    (folder / _MARK).unlink(missing_ok=True)
+
+
+def discard(folder: Path) -> None:
+    if folder.is_symlink():
+        shutil.rmtree(folder.resolve(), ignore_errors=True)
+        folder.unlink()
+    else:
+        shutil.rmtree(folder)
 
 
 def refuse_outdated(folder: Path) -> None:

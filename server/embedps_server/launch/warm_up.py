@@ -50,12 +50,14 @@ def main() -> None:
         load_kernels()
         return
     from embedps_server.coordinator.catalog import read_catalog
+    from embedps_server.coordinator.ledger import check_fits
     from embedps_server.launch.checkpoint_probe import CheckpointProbe
     from embedps_server.machine.disk import Disk
 
     cluster, data_dir = launch.cluster, Path(launch.node.data_dir)
     try:
-        read_catalog(Disk(), data_dir / COORDINATOR, cluster.shards, cluster.durability)
+        if cluster.catalog is None and (catalog := read_catalog(Disk(), data_dir / COORDINATOR)):
+            check_fits(catalog, str(data_dir), cluster.shards, cluster.replicas, cluster.durability)
     except Exception as error:
         events.tell_failure(sys.stdout.fileno(), error)
         return

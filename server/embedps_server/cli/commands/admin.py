@@ -1,4 +1,4 @@
-"""psctl down and psctl shard restart."""
+"""psctl down and psctl shard."""
 
 import contextlib
 import time
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from embedps._core.errors import InvalidArgument, Unavailable
+from embedps._core.errors import DataLoss, InvalidArgument, Unavailable
 from embedps_server.cli.options import Yes
 from embedps_server.cli.output import printer
 from embedps_server.cli.target import Target, with_target
@@ -20,13 +20,14 @@ shard_app = typer.Typer(help="Act on one shard.", no_args_is_help=True)
 Wait = Annotated[
     float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for snapshots and recovery.")
 ]
+Index = Annotated[int, typer.Argument(min=0, max=2**31, metavar="INDEX", help="The shard, from 0.")]
 
 
 def _end_processes(target: Target, method: str, request: Any, wait: float, yes: bool) -> Any:
     """Make a call that would lose rows if durability is "none", asking first if it is."""
     from embedps.v1.admin_pb2 import ReadLogsRequest
 
-    with target.admin() as call:
+    with target.calls() as call:
         # Within --timeout, so that a frozen coordinator does not hold us for all of --wait.
         call("ReadLogs", ReadLogsRequest(sources=[log_files.NODE]))
         try:
@@ -52,7 +53,7 @@ def down(
 ) -> None:
     """Stop this cluster, on all its nodes, and keep its data."""
     if ray_address:
-        _down_through_ray(ray_address, addresses.split_address(target.address)[1], wait, yes)
+        _down_through_ray(ray_address, addresses.split_address(target.coordinators[0])[1], wait, yes)
     else:
         _down_through_coordinator(target, wait, yes)
 
@@ -76,15 +77,17 @@ def _down_through_coordinator(target: Target, wait: float, yes: bool) -> None:
         reply = _end_processes(target, "Shutdown", ShutdownRequest(), wait, yes)
     except Unavailable as error:
         raise Unavailable(f"{error}. If it was started with --ray-address, give that here too") from None
-    for index in reply.killed:
-        printer.note(f"shard {index} did not answer, and took no snapshot; if its node is up, stop it there")
+    for name in reply.killed_replicas or [f"shard {index}" for index in reply.killed]:
+        name = name.replace("-", " ")
+        printer.note(f"{name} did not answer, and took no snapshot; if its node is up, stop it there")
 
     def still_there() -> bool:
         with contextlib.suppress(psutil.Error):
             last = psutil.Process(reply.last_pid)
-            if reply.last_pid and abs(last.create_time() - reply.last_pid_started) < 1:
-                return last.status() != psutil.STATUS_ZOMBIE
-        return addresses.accepts_connections(target.address)
+            is_ours = reply.last_pid and abs(last.create_time() - reply.last_pid_started) < 1
+            if is_ours and last.status() != psutil.STATUS_ZOMBIE:
+                return True
+        return target.is_listening()
 
     deadline = time.monotonic() + target.timeout
     while still_there():
@@ -94,17 +97,65 @@ def _down_through_coordinator(target: Target, wait: float, yes: bool) -> None:
     printer.result(f"stopped the cluster at {target.address}")
 
 
+def _primary_of(target: Target, index: int) -> int | None:
+    """None if the shard has only one replica, or there is no such shard."""
+    from embedps.v1.coordinator_pb2 import GetClusterRequest
+
+    with target.calls() as call:
+        try:
+            shards = call("GetCluster", GetClusterRequest()).shards
+        except DataLoss as error:
+            raise DataLoss(f"{error}. To restart a shard meanwhile, give --replica") from None
+    roles = [replica.role for replica in shards[index].replicas] if index < len(shards) else []
+    if roles and "primary" not in roles:
+        raise Unavailable(f"shard {index} has no primary; name the one to restart with --replica")
+    return roles.index("primary") if roles else None
+
+
 @shard_app.command()
 @with_target
 def restart(
     target: Target,
-    index: Annotated[int, typer.Argument(min=0, max=2**31, metavar="INDEX", help="The shard, from 0.")],
+    index: Index,
     force: Annotated[bool, typer.Option("--force", help="Do not wait for a snapshot first.")] = False,
     wait: Wait = 600,
     yes: Yes = False,
+    replica: Annotated[
+        int | None, typer.Option(min=0, max=2**31, metavar="R", help="Which replica. Default: the primary.")
+    ] = None,
 ) -> None:
     """Restart a shard's process, and wait until it serves again. Clients retry meanwhile."""
     from embedps.v1.admin_pb2 import RestartShardRequest
 
-    reply = _end_processes(target, "RestartShard", RestartShardRequest(index=index, force=force), wait, yes)
-    printer.result(f"shard {index} serves again, as process {reply.pid}")
+    replica = _primary_of(target, index) if replica is None else replica
+    request = RestartShardRequest(index=index, replica=replica or 0, force=force)
+    pid = _end_processes(target, "RestartShard", request, wait, yes).pid
+    if replica is None:
+        printer.result(f"shard {index} serves again, as process {pid}")
+    else:
+        printer.result(f"replica {replica} of shard {index} runs again, as process {pid}")
+
+
+@shard_app.command()
+@with_target
+def promote(
+    target: Target,
+    index: Index,
+    replica: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**31, metavar="R", help="Which. Default: the one with the latest records."),
+    ] = None,
+    yes: Yes = False,
+) -> None:
+    """Make a replica the primary. It asks first if that may lose acknowledged changes."""
+    from embedps.v1.coordinator_pb2 import PromoteReplicaRequest
+
+    request = PromoteReplicaRequest(shard=index, replica=replica)
+    with target.calls() as call:
+        try:
+            reply = call("PromoteReplica", request)
+        except InvalidArgument as refusal:
+            printer.confirm(f"{refusal}. Go ahead?", yes)
+            request.accept_loss = True
+            reply = call("PromoteReplica", request)
+    printer.result(f"replica {reply.replica} is the primary of shard {index}, in term {reply.term}")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from embedps._core.errors import InvalidArgument, Unavailable
-from embedps_server.cli.options import DEFAULT_PORT, AsJson, CaFile, Timeout
+from embedps_server.cli.options import DEFAULT_PORT, AsJson, CaFile, Timeout, split_list
 from embedps_server.cli.output import printer
 from embedps_server.machine.addresses import LOOPBACK, split_address
 
@@ -32,8 +32,10 @@ def health(
         if "COMMANDLINE" in sources:
             raise InvalidArgument("--http-port goes with neither --address nor --ca-file")
         address = http_port if ":" in http_port else f"{LOOPBACK}:{http_port}"
-    split_address(address)
-    status = _ask_node(address, timeout) if http_port else _ask_process(address, ca_file, timeout)
+        split_address(address)
+        status = _ask_node(address, timeout)
+    else:
+        address, status = _ask_any(split_list(address), ca_file, timeout)
     if as_json:
         printer.print_json({"address": address, "status": status})
     else:
@@ -51,6 +53,16 @@ def _ask_node(address: str, timeout: float) -> str:
             return "SERVING" if connection.getresponse().status == 200 else "NOT_SERVING"
     except (OSError, HTTPException) as error:
         raise Unavailable(f"{address} does not answer: {error}") from None
+
+
+def _ask_any(addresses: list[str], ca_file: Path | None, timeout: float) -> tuple[str, str]:
+    """The first that answers, and what it says."""
+    for address in addresses:
+        split_address(address)
+    for address in addresses[:-1]:
+        with contextlib.suppress(Unavailable):
+            return address, _ask_process(address, ca_file, timeout)
+    return addresses[-1], _ask_process(addresses[-1], ca_file, timeout)
 
 
 def _ask_process(address: str, ca_file: Path | None, timeout: float) -> str:

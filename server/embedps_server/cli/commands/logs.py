@@ -23,7 +23,7 @@ def _from_cluster(target: Target, sources: list[str], lines: int) -> Iterator[li
 
     request = ReadLogsRequest(sources=sources, lines=lines)
     silent: set[str] = set()
-    with target.admin() as call:
+    with target.calls() as call:
         for turn in itertools.count():
             try:
                 entries = call("ReadLogs", request).logs
@@ -60,7 +60,9 @@ def logs(
     target: Target,
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SOURCE]...", help="node, coordinator, shard-0... Default: all."),
+        typer.Argument(
+            metavar="[SOURCE]...", help="node, coordinator, shard-0, shard-0-replica-1... Default: all."
+        ),
     ] = None,
     lines: Annotated[
         int, typer.Option("--lines", "-n", min=0, max=10_000, help="Lines from each source.")

@@ -1,5 +1,6 @@
 """psctl status."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +21,29 @@ def _shard_report(shard: "embedps.ShardStatus") -> dict[str, Any]:
     return report if shard.pid else report | dict.fromkeys(_COUNTS)
 
 
+def _print_replicas(shards: Sequence["embedps.ShardStatus"]) -> None:
+    printer.result("")
+    display.print_table(
+        ["SHARD", "REPLICA", "ROLE", "LAG", "ADDRESS", "NODE", "PID"],
+        (
+            [
+                shard.index,
+                replica.index,
+                replica.role,
+                display.number(replica.lag if replica.pid else None),
+                replica.address or "-",
+                replica.node or "-",
+                replica.pid or "-",
+            ]
+            for shard in shards
+            for replica in shard.replicas
+        ),
+    )
+
+
 @with_target
 def status(target: Target, as_json: AsJson = False) -> None:
-    """Show the coordinator and every shard. Exits with 3 if any is not healthy."""
+    """Show the coordinator, the shards and their replicas. Exits with 3 if any is not healthy."""
     with target.connect(transport="grpc") as client:
         cluster = client.status()
     coordinator, shards = cluster.coordinator, list(map(_shard_report, cluster.shards))
@@ -33,7 +54,8 @@ def status(target: Target, as_json: AsJson = False) -> None:
         tables = {name for shard in cluster.shards for name in shard.tables}
         display.print_fields(
             {
-                "Coordinator": f"{coordinator.address}, {serving if coordinator.healthy else 'down'}",
+                "Coordinator": f"{coordinator.address}, {serving if coordinator.pid else 'down'}",
+                **({"Standbys": ", ".join(coordinator.standbys)} if coordinator.standbys else {}),
                 "Shards": f"{sum(shard.healthy for shard in cluster.shards)} of {len(shards)} healthy",
                 "Tables": len(tables),
             }
@@ -55,4 +77,6 @@ def status(target: Target, as_json: AsJson = False) -> None:
                 for shard in shards
             ),
         )
+        if any(len(shard.replicas) > 1 for shard in cluster.shards):
+            _print_replicas(cluster.shards)
     require_healthy(cluster)

@@ -25,6 +25,7 @@ Frame = dict[str, Any]
 
 _HISTORY = 48
 _TABLE_HISTORY = 8
+_COLOURS = {"ok": "green", "degraded": "bold yellow"}
 
 
 def _milliseconds(seconds: float | None) -> str:
@@ -57,11 +58,16 @@ def _frames(client: "embedps.Client", interval: float) -> Iterator[Frame]:
         time.sleep(max(then + interval - time.monotonic(), 0))
         after, now = client.status(), time.monotonic()
         # Without the coordinator, the shards are still worth watching.
-        if after.coordinator.healthy:
+        if after.coordinator.pid:
             with contextlib.suppress(embedps.Unavailable):
                 specs = {table.name: table.spec for table in client.tables()}
         yield {"time": datetime.now(UTC).isoformat(), **between(before, after, now - then, specs)}
         before, then = after, now
+
+
+def _roles_and_lag(replicas: Sequence[Frame]) -> tuple[str, str]:
+    lags = (each["lag"] for each in replicas if each["lag"] is not None)
+    return ", ".join(each["role"] for each in replicas), number(max(lags, default=None))
 
 
 def _screen(address: str, history: Sequence[Frame]) -> "RenderableType":
@@ -75,18 +81,21 @@ def _screen(address: str, history: Sequence[Frame]) -> "RenderableType":
         )
         for key, (label, show) in _TRENDS.items()
     ]
+    replicated = any(len(shard["replicas"]) > 1 for shard in frame["shards"])
+    headers = ["SHARD", "STATE", "ROWS", "MEMORY", "OF BUDGET", "LOOKUP IDS/S", "LOOKUP", "PUSH"]
     shards = printer.table(
-        ["SHARD", "STATE", "ROWS", "MEMORY", "OF BUDGET", "LOOKUP IDS/S", "LOOKUP", "PUSH"],
+        headers + ["REPLICAS", "LAG"] * replicated,
         (
             [
                 shard["index"],
-                Text(shard["state"], "green" if shard["state"] == "ok" else "bold red"),
+                Text(shard["state"], _COLOURS.get(shard["state"], "bold red")),
                 number(shard["rows"]),
                 size(shard["bytes"]),
                 percent(ratio(shard["bytes"], shard["memory_budget"])),
                 number(shard["lookup_ids_per_second"]),
                 _milliseconds(shard["lookup_seconds"]),
                 _milliseconds(shard["push_seconds"]),
+                *(_roles_and_lag(shard["replicas"]) if replicated else ()),
             ]
             for shard in frame["shards"]
         ),

@@ -7,6 +7,8 @@ from embedps._core.errors import Unavailable
 if TYPE_CHECKING:
     import embedps
 
+IN_STEP = ("primary", "backup")
+
 
 def problems(cluster: "embedps.ClusterStatus") -> list[str]:
     found = [cluster.coordinator.problem] if cluster.coordinator.problem else []
@@ -23,4 +25,6 @@ def require_healthy(cluster: "embedps.ClusterStatus") -> None:
 
 
 def state_of(shard: "embedps.ShardStatus") -> str:
-    return "ok" if shard.healthy else "down" if shard.pid is None else "faulty"
+    if shard.healthy or shard.pid is None:
+        return "ok" if shard.healthy else "down"
+    return "faulty" if all(replica.role in IN_STEP for replica in shard.replicas) else "degraded"

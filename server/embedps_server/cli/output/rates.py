@@ -79,6 +79,10 @@ def between(
             "rows": new.rows if new.pid else None,
             "bytes": new.bytes if new.pid else None,
             "memory_budget": new.memory_budget if new.pid else None,
+            "replicas": [
+                {"index": each.index, "role": each.role, "lag": each.lag if each.pid else None}
+                for each in new.replicas
+            ],
             **_calls([(old, new)], seconds),
         }
         for old, new in pairs

@@ -3,18 +3,24 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from embedps._core.clock import Clock
-from embedps._core.errors import InvalidArgument
+from embedps._core.errors import Error, InvalidArgument, Unavailable
 from embedps.v1 import nodes_pb2
 from embedps.v1.nodes_pb2 import NodeOrders, NodeReport
 from embedps_server.config import Listener, Security, ShardAddress
+from embedps_server.launch.nodes.attendance import Attendance
+from embedps_server.launch.nodes.orders import plan_of
+from embedps_server.launch.nodes.replica_roster import ReplicaRoster
 from embedps_server.launch.nodes.roster import Roster
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
-from embedps_server.launch.sites import Site, recall_sites, remember_sites, shard_addresses
+from embedps_server.launch.sites import Site, recall_placement, remember_sites, shard_addresses
 from embedps_server.machine.addresses import join_address
-from embedps_server.rpc.hosting import Host
+from embedps_server.rpc.hosting import Host, after_reply
+
+if TYPE_CHECKING:
+    from embedps_server.coordinator.server import CoordinatorServer
 
 log = logging.getLogger("embedps")
 
@@ -22,27 +28,34 @@ log = logging.getLogger("embedps")
 class HeadService:
     """Listens from its construction on."""
 
-    def __init__(self, cluster: ClusterSettings, node: NodeSettings, join_token: str) -> None:
-        self._cluster, self._node = cluster, node
-        self._settings = NodeOrders.Settings(
-            shards=cluster.shards,
-            port=cluster.port,
-            metrics_port=cluster.metrics_port or 0,
-            socket_port=cluster.socket_port or 0,
-            read_token_digest=cluster.read_token_digest,
-            checkpoint_dir=cluster.checkpoint_dir,
-            durability=cluster.durability,
-            memory_budget=node.memory_budget or 0,
-        )
-        # Guards the roster, and orders what `on_report` is told.
+    def __init__(
+        self, cluster: ClusterSettings, node: NodeSettings, join_token: str, leave: Callable[[], None]
+    ) -> None:
+        """`leave` ends the coordinator, and its node."""
+        self._cluster, self._node, self._leave = cluster, node, leave
+        # Set once it serves.
+        self.coordinator: CoordinatorServer | None = None
+        # Guards the plan and the roster, and orders what the coordinator is told.
         self._lock = threading.Lock()
-        self._remembered: Sequence[Site] = recall_sites(node.data_dir)
-        self._roster = Roster(cluster.shards, cluster.nodes, self._remembered, Clock())
+        self._plan = plan_of(cluster, node)
+        self._roster = self._roster_from(*recall_placement(node.data_dir))
+        self._remembered: Sequence[Site] = self._roster.sites
         self._write_failure = ""
-        # Gets the shards' addresses.
-        self.on_report: Callable[[Sequence[ShardAddress]], None] = lambda _: None
         self._host = Host(Listener(node.host, cluster.join_port), Security(join_token))
         self._host.start([(nodes_pb2.DESCRIPTOR.services_by_name["Head"], self)])
+
+    def _roster_from(self, sites: Sequence[Site], shards: int) -> Attendance:
+        cluster = self._cluster
+        before = sites[: cluster.seats] if shards == cluster.shards else []
+        if cluster.replicas == 1:
+            return Roster(cluster.shards, cluster.nodes, before, Clock())
+        return ReplicaRoster(cluster, before, self, Clock())
+
+    def can_do_without(self, seat: int) -> bool:
+        return self.coordinator is not None and self.coordinator.can_do_without(seat)
+
+    def all_in_step(self) -> bool:
+        return self.coordinator is not None and self.coordinator.all_in_step()
 
     def Report(self, report: NodeReport, _context: Any) -> NodeOrders:
         if not (report.identity and report.host and report.start):
@@ -51,31 +64,45 @@ class HeadService:
             raise InvalidArgument(
                 f"TLS must be on for all nodes or none; {report.host} differs from the head"
             )
-        if report.settings != self._settings:
+        if report.settings.shards != self._cluster.shards:
+            del report.given[:]
+        if report.settings != self._plan.settings:
             del report.started[:]
         if self._cluster.durability == "none":
             # The rows are in memory, so an empty folder says nothing.
             del report.empty[:]
         with self._lock:
-            roster = self._roster
-            if roster.is_copy(report):
-                return NodeOrders(is_copy=True)
-            roster.hear(report)
-            if not roster.sites:
-                return NodeOrders()
-            self._remember()
-            self.on_report(shard_addresses(roster.sites, self._cluster.port))
-            return NodeOrders(
-                settings=self._settings,
-                shards=roster.shards_of(report.identity),
-                neighbours=roster.neighbours_of(report.identity),
-                outdated=roster.outdated_on(report.identity),
-            )
+            return self._orders_for(report)
+
+    def _orders_for(self, report: NodeReport) -> NodeOrders:
+        roster = self._roster
+        if roster.is_copy(report):
+            return NodeOrders(is_copy=True)
+        roster.hear(report)
+        if not roster.sites:
+            return NodeOrders()
+        self._remember()
+        if self.coordinator:
+            self.coordinator.relocate(shard_addresses(roster.sites, self._cluster))
+        return NodeOrders(
+            settings=self._plan.settings,
+            seats=roster.seats_of(report.identity),
+            neighbours=roster.neighbours_of(report.identity),
+            outdated=roster.outdated_on(report.identity),
+            discarded=roster.discarded_on(report.identity),
+        )
+
+    def StandBy(self, request: nodes_pb2.StandByRequest, _context: Any) -> nodes_pb2.StandByReply:
+        raise Unavailable("this head keeps the catalog in a file, and has no standbys")
+
+    def Dismiss(self, _request: nodes_pb2.DismissRequest, context: Any) -> nodes_pb2.DismissReply:
+        after_reply(context, self._leave)
+        return nodes_pb2.DismissReply()
 
     def _remember(self) -> None:
         try:
             if self._remembered != self._roster.sites:
-                remember_sites(self._node.data_dir, self._roster.sites)
+                remember_sites(self._node.data_dir, self._roster.sites, self._cluster.shards)
                 self._remembered = self._roster.sites
         except OSError as error:
             if str(error) != self._write_failure:
@@ -83,22 +110,39 @@ class HeadService:
             self._write_failure = str(error)
 
     def addresses(self) -> tuple[ShardAddress, ...]:
-        """The shards', or none while a new cluster waits for its nodes."""
+        """By seat, or none while a new cluster waits for its nodes."""
         with self._lock:
-            if self._roster.conflict and not self._roster.sites:
-                raise self._roster.conflict
-            return shard_addresses(self._roster.sites, self._cluster.port)
+            return shard_addresses(self._roster.sites, self._cluster) if self._roster.sites else ()
 
-    def obstacles(self) -> dict[int, str]:
+    def refusal(self) -> Error | None:
+        """Why the cluster cannot start as it was asked to."""
         with self._lock:
-            return self._roster.obstacles()
+            return None if self._roster.sites else self._roster.conflict
+
+    def obstacles(self) -> dict[int, str] | None:
+        with self._lock:
+            return self._roster.obstacles() if self._roster.sites else None
+
+    def knows_who_is_in_charge(self) -> bool:
+        return True
+
+    def in_step(self) -> bool:
+        """As `all_in_step`, on the word of whichever coordinator is in charge."""
+        return self.all_in_step()
+
+    def other_coordinators(self) -> list[str]:
+        """The join ports where there may be one."""
+        return []
 
     def nodes(self) -> dict[str, list[int]] | None:
-        """By the address of each node's own service, its shards. None until they have had time to report."""
+        """By the address of each node's own service, its seats. None until they have had time to report."""
         with self._lock:
             if not self._roster.has_heard_all():
                 return None
             return {
-                join_address(report.host, report.port): self._roster.shards_of(report.identity)
+                join_address(report.host, report.port): self._roster.seats_of(report.identity)
                 for report in self._roster.reports()
             }
+
+    def stop(self) -> None:
+        self._host.stop()

@@ -13,6 +13,8 @@ from embedps_server.cli.options import parse_size, read_token
 from embedps_server.launch.settings import NodeSettings, check_token
 from embedps_server.machine import addresses
 
+DEFAULT_JOIN_PORT = 7779
+
 DataDir = Annotated[
     Path,
     typer.Option(
@@ -41,12 +43,18 @@ TlsCert = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="This node's PEM certificate. Turns TLS on.")
 ]
 TlsKey = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="The certificate's PEM key.")]
+TlsCa = Annotated[
+    Path | None,
+    typer.Option(
+        exists=True, dir_okay=False, help="What to verify other nodes against. Default: --tls-cert."
+    ),
+]
 MemoryBudget = Annotated[
     int | None,
     typer.Option(
         parser=parse_size,
         metavar="SIZE",
-        help="Memory for each shard's tables, such as 8GiB. Default: a share of the machine's.",
+        help="Memory for each replica's tables, such as 8GiB. Default: a share of the machine's.",
     ),
 ]
 

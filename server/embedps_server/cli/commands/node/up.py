@@ -1,19 +1,25 @@
-"""psctl up and psctl join: run a node on this machine."""
+"""psctl up: start a cluster, or its head."""
 
+import math
 import os
 import re
-import signal
 import socket
-import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from embedps._core.errors import InvalidArgument
-from embedps_server.cli import exit_codes
+from embedps_server.cli.commands.node.etcd_options import (
+    EtcdCa,
+    EtcdCert,
+    EtcdKey,
+    EtcdPasswordFile,
+    EtcdUser,
+    with_etcd,
+)
 from embedps_server.cli.commands.node.options import (
+    DEFAULT_JOIN_PORT,
     Advertise,
     DataDir,
     Detach,
@@ -21,28 +27,29 @@ from embedps_server.cli.commands.node.options import (
     Insecure,
     JoinTokenFile,
     MemoryBudget,
+    TlsCa,
     TlsCert,
     TlsKey,
     join_token_from,
     node_settings,
 )
+from embedps_server.cli.commands.node.running import run_node
 from embedps_server.cli.options import DEFAULT_PORT, TokenFile, read_token
 from embedps_server.cli.output import printer
-from embedps_server.cli.output.log_records import print_records
-from embedps_server.config import Durability
-from embedps_server.launch import logs
-from embedps_server.launch.launcher import Launcher
+from embedps_server.config import MAX_REPLICAS, Durability
 from embedps_server.launch.settings import (
+    DEFAULT_REPAIR_SECONDS,
     MAX_SHARDS,
     ClusterSettings,
     LaunchSettings,
+    check_replicas,
     checkpoint_location,
+    parse_catalog,
     read_token_digest,
 )
-from embedps_server.launch.sites import recall_sites
+from embedps_server.launch.sites import recall_counts
 from embedps_server.machine import addresses
 
-DEFAULT_JOIN_PORT = 7779
 DEFAULT_SHARDS = 2
 # Such as s3:/bucket or s3//bucket.
 _ALMOST_A_URI = re.compile(r"\w+:(?!//)|\w+//")
@@ -57,7 +64,7 @@ def up(
         str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")
     ] = addresses.LOOPBACK,
     port: Annotated[
-        int, typer.Option(min=1, max=65535, help="The coordinator's port. Shard i has this + 1 + i.")
+        int, typer.Option(min=1, max=65535, help="The coordinator's port. The replicas have the next ones.")
     ] = DEFAULT_PORT,
     data_dir: DataDir = Path("embedps-data"),
     checkpoint_dir: Annotated[
@@ -90,12 +97,12 @@ def up(
     ] = None,
     metrics_port: Annotated[
         int | None,
-        typer.Option(min=1, max=65535, help="Serve Prometheus metrics here. Shard i has this + 1 + i."),
+        typer.Option(min=1, max=65535, help="Serve Prometheus metrics here, and on the next ports."),
     ] = None,
     socket_port: Annotated[
         int | None,
         typer.Option(
-            min=1, max=65535, help="Shard i takes plain sockets on this + 1 + i. Default: any port."
+            min=1, max=65535, help="Replicas take plain sockets on the ports after this. Default: any."
         ),
     ] = None,
     http_port: HttpPort = None,
@@ -114,10 +121,35 @@ def up(
     insecure: Insecure = False,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
-    tls_ca: Annotated[
-        Path | None,
-        typer.Option(exists=True, dir_okay=False, help="What to verify shards against. Default: --tls-cert."),
+    tls_ca: TlsCa = None,
+    replicas: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_REPLICAS, help="Copies of each shard. Default: as last time, or 1."),
     ] = None,
+    min_replicas: Annotated[
+        int, typer.Option(min=1, max=MAX_REPLICAS, help="With fewer replicas in step, changes wait.")
+    ] = 1,
+    repair_after: Annotated[
+        float | None,
+        typer.Option(
+            min=10,
+            metavar="SECONDS",
+            help="Rebuild a node's replicas on others once it has been away this long. "
+            f"Default: {DEFAULT_REPAIR_SECONDS:g}.",
+        ),
+    ] = None,
+    catalog: Annotated[
+        str | None,
+        typer.Option(
+            metavar="etcd://HOST:PORT,.../NAME",
+            help="Keep the catalog in etcd, so that any node can take over. Default: a file on the head.",
+        ),
+    ] = None,
+    etcd_ca: EtcdCa = None,
+    etcd_cert: EtcdCert = None,
+    etcd_key: EtcdKey = None,
+    etcd_user: EtcdUser = None,
+    etcd_password_file: EtcdPasswordFile = None,
 ) -> None:
     """Start a cluster. SIGTERM or Ctrl-C stops it cleanly."""
     joinable = nodes > 0 and not ray_address
@@ -145,8 +177,16 @@ def up(
         raise InvalidArgument(
             f"--host ({host}) and --advertise ({advertise}) must both be loopback, or neither"
         )
+    node = with_etcd(node, (etcd_ca, etcd_cert, etcd_key), etcd_user, etcd_password_file)
+    if catalog is None and (etcd_ca or etcd_user):
+        raise InvalidArgument("the options for etcd need --catalog")
+    last_shards, last_replicas = (shards, replicas) if shards and replicas else recall_counts(node.data_dir)
     cluster = ClusterSettings(
-        shards=shards or len(recall_sites(node.data_dir)) or DEFAULT_SHARDS,
+        shards=shards or last_shards or DEFAULT_SHARDS,
+        replicas=replicas or last_replicas,
+        min_replicas=min_replicas,
+        repair_after=repair_after or DEFAULT_REPAIR_SECONDS,
+        catalog=None if catalog is None else parse_catalog(catalog).url,
         port=port,
         checkpoint_dir=checkpoint_location(checkpoint_dir, Path(node.data_dir)),
         durability=durability,
@@ -157,6 +197,7 @@ def up(
         socket_port=socket_port,
         read_token_digest=read_token_digest(read_token(read_token_file, "EMBEDPS_READ_TOKEN"), token),
     )
+    _check_replication(cluster, repair_after)
     _check_ports(cluster, http_port)
     if (nodes or ray_address) and checkpoint_dir is None:
         printer.note("note: checkpoints need a --checkpoint-dir that every node shares")
@@ -164,104 +205,27 @@ def up(
         printer.note("warning: --checkpoint-dir is taken as a local folder; a URI begins like s3://bucket")
     join_token = join_token_from(join_token_file, token) if joinable else ""
     owner = None if detach else os.getpid()
-    launch = LaunchSettings(node, cluster, join_token=join_token, http_port=http_port, owner=owner)
-    if ray_address or detach:
-        _start_and_return(launch)
-    else:
-        _run_in_foreground(launch)
+    run_node(LaunchSettings(node, cluster, join_token=join_token, http_port=http_port, owner=owner))
 
 
-def join(
-    head: Annotated[
-        str,
-        typer.Argument(
-            metavar="HEAD[:PORT]", help="The machine that ran psctl up --nodes, and its --join-port."
-        ),
-    ],
-    data_dir: DataDir = Path("embedps-data"),
-    host: Annotated[
-        str | None, typer.Option(help="The address to listen on. Default: the one on the route to the head.")
-    ] = None,
-    advertise: Advertise = None,
-    published_on_loopback: Annotated[
-        bool,
-        typer.Option(
-            "--published-on-loopback",
-            help="Send clients that reach the coordinator at 127.0.0.1 to this node's ports there too.",
-        ),
-    ] = False,
-    detach: Detach = False,
-    http_port: HttpPort = None,
-    memory_budget: MemoryBudget = None,
-    token_file: TokenFile = None,
-    join_token_file: JoinTokenFile = None,
-    insecure: Insecure = False,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-) -> None:
-    """Add this machine to a cluster as a node. It waits for the head, and serves on while that is away."""
-    head_host, head_port = addresses.split_address(head, DEFAULT_JOIN_PORT)
-    token = read_token(token_file)
-    host = host or addresses.own_ip_towards(head_host)
-    advertise = advertise or (addresses.own_ip_towards(head_host) if addresses.is_wildcard(host) else host)
-    node = node_settings(data_dir, host, advertise, token, insecure, (tls_cert, tls_key, None), memory_budget)
-    launch = LaunchSettings(
-        replace(node, on_loopback=published_on_loopback),
-        head=addresses.join_address(head_host, head_port),
-        join_token=join_token_from(join_token_file, token),
-        http_port=http_port,
-        owner=None if detach else os.getpid(),
-    )
-    if detach:
-        _start_and_return(launch)
-    else:
-        _run_in_foreground(launch)
+def _check_replication(cluster: ClusterSettings, repair_after: float | None) -> None:
+    check_replicas(cluster.replicas, cluster.min_replicas, cluster.durability)
+    if cluster.ray_address and (cluster.replicas > 1 or cluster.catalog):
+        raise InvalidArgument("--ray-address goes with neither --replicas nor --catalog: use psctl join")
+    if 0 < cluster.nodes < cluster.replicas:
+        raise InvalidArgument(f"{cluster.replicas} replicas need a node each, but --nodes is {cluster.nodes}")
+    if repair_after is not None and not (cluster.nodes and cluster.replicas > 1):
+        raise InvalidArgument("--repair-after moves replicas between nodes: it needs --nodes and --replicas")
+    if math.isnan(cluster.repair_after):
+        raise InvalidArgument("--repair-after takes a number of seconds, or inf for never")
 
 
 def _check_ports(cluster: ClusterSettings, http_port: int | None) -> None:
     firsts = filter(None, (cluster.port, cluster.metrics_port, cluster.socket_port))
-    ports = [first + offset for first in firsts for offset in range(1 + cluster.shards)]
+    ports = [first + offset for first in firsts for offset in range(1 + cluster.seats)]
     ports += filter(None, (cluster.join_port, http_port))
     if max(ports) > 65535 or len(set(ports)) < len(ports):
         raise InvalidArgument(
-            f"--port, --metrics-port and --socket-port each begin a run of {1 + cluster.shards} ports, "
+            f"--port, --metrics-port and --socket-port each begin a run of {1 + cluster.seats} ports, "
             "which must end by 65535 and overlap neither each other nor --join-port or --http-port"
         )
-
-
-def _start_and_return(launch: LaunchSettings) -> None:
-    launcher = Launcher(launch)
-    try:
-        printer.result(launcher.wait_ready(printer.note, until_listening=True))
-    except BaseException:
-        launcher.stop()
-        raise
-    if launch.cluster and launch.cluster.ray_address:
-        launcher.wait()
-
-
-def _run_in_foreground(launch: LaunchSettings) -> None:
-    """Print the node's logs until it ends."""
-    follower = logs.Follower(launch.node.logs, lines=0)
-    follower.poll()
-    launcher = Launcher(launch)
-    signal.signal(signal.SIGTERM, lambda *_: launcher.ask_to_stop())
-    signal.signal(signal.SIGINT, lambda *_: launcher.interrupt())
-    logged: list[str] = []
-
-    def show(news: str) -> None:
-        records = follower.poll()
-        print_records(records)
-        logged.extend(record.message for record in records)
-        # On a full disk, it has not reached the log.
-        if not news.endswith(tuple(logged)):
-            printer.result(news)
-
-    if ready := launcher.wait_ready(show):
-        show(ready)
-        while launcher.exit_code() is None:
-            print_records(follower.poll())
-            time.sleep(0.2)
-    print_records(follower.poll())
-    if launcher.wait():
-        raise typer.Exit(exit_codes.FAILED)

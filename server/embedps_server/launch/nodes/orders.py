@@ -1,0 +1,85 @@
+"""The head's settings as they travel to its nodes, and the copy that a node keeps of them."""
+
+import contextlib
+from pathlib import Path
+from typing import cast
+
+from google.protobuf import json_format
+
+from embedps._core.errors import InvalidArgument
+from embedps._core.files import drafted
+from embedps.v1.nodes_pb2 import NodeOrders, Plan
+from embedps_server.config import Durability
+from embedps_server.launch.settings import ClusterSettings, NodeSettings
+
+_FILE = "orders.json"
+
+
+def plan_of(cluster: ClusterSettings, node: NodeSettings) -> Plan:
+    settings = NodeOrders.Settings(
+        shards=cluster.shards,
+        replicas=cluster.replicas,
+        port=cluster.port,
+        metrics_port=cluster.metrics_port or 0,
+        socket_port=cluster.socket_port or 0,
+        read_token_digest=cluster.read_token_digest,
+        checkpoint_dir=cluster.checkpoint_dir,
+        durability=cluster.durability,
+        memory_budget=node.memory_budget or 0,
+    )
+    if cluster.catalog is None:
+        return Plan(settings=settings)
+    standby = NodeOrders.Standby(
+        catalog=cluster.catalog,
+        etcd_tls=node.etcd_ca_file is not None,
+        etcd_login=node.etcd_user is not None,
+        join_port=cluster.join_port,
+        nodes=cluster.nodes,
+        min_replicas=cluster.min_replicas,
+        repair_after=cluster.repair_after,
+    )
+    return Plan(settings=settings, standby=standby)
+
+
+def cluster_of(orders: NodeOrders) -> ClusterSettings:
+    settings, standby = orders.settings, orders.standby
+    return ClusterSettings(
+        settings.shards,
+        settings.port,
+        settings.checkpoint_dir,
+        cast(Durability, settings.durability),
+        settings.metrics_port or None,
+        nodes=standby.nodes,
+        join_port=standby.join_port,
+        socket_port=settings.socket_port or None,
+        read_token_digest=settings.read_token_digest,
+        replicas=settings.replicas,
+        min_replicas=standby.min_replicas or 1,
+        repair_after=standby.repair_after,
+        catalog=standby.catalog or None,
+    )
+
+
+def check_follows(plan: Plan, former: Plan) -> None:
+    """Raises if a cluster cannot change from the one to the other."""
+    new, old, where = plan.settings, former.settings, f"the cluster in {former.standby.catalog}"
+    if new.shards != old.shards or new.replicas < old.replicas:
+        raise InvalidArgument(f"{where} needs --shards {old.shards} and --replicas {old.replicas} or more")
+    if (new.durability == "none") != (old.durability == "none"):
+        raise InvalidArgument(f'{where} has durability "{old.durability}", not "{new.durability}"')
+
+
+def kept_orders(data_dir: str | Path) -> NodeOrders:
+    """Empty if there are none, or they are damaged: the next coordinator to answer gives them again."""
+    with contextlib.suppress(OSError, ValueError, json_format.ParseError):
+        return json_format.Parse(Path(data_dir, _FILE).read_text(), NodeOrders(), ignore_unknown_fields=True)
+    return NodeOrders()
+
+
+def keep_orders(data_dir: str, orders: NodeOrders) -> None:
+    """Only a node that runs a standby can do anything without the head."""
+    file = Path(data_dir, _FILE)
+    if not orders.HasField("standby"):
+        return file.unlink(missing_ok=True)
+    with drafted(file) as draft:
+        draft.write_text(json_format.MessageToJson(orders))

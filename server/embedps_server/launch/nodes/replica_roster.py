@@ -1,0 +1,122 @@
+"""Which node runs which replica, when a shard has several. It does no I/O.
+
+A replica heals from its primary, so a seat stays with its node whatever folder that has. It goes to
+another only while its node is away: for good if the shard can do without it, and otherwise on loan.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from embedps._core.clock import Clock
+from embedps_server.launch.nodes.attendance import SILENT_SECONDS, Attendance, Heard
+from embedps_server.launch.nodes.spreading import Seating
+from embedps_server.launch.settings import ClusterSettings
+from embedps_server.launch.sites import Site
+
+log = logging.getLogger("embedps")
+
+# Long enough for a node to find a coordinator that has just taken charge.
+LOAN_SECONDS = 2 * SILENT_SECONDS
+
+
+class Replication(Protocol):
+    """What the coordinator knows. Both are false when in doubt."""
+
+    def can_do_without(self, seat: int) -> bool: ...
+
+    def all_in_step(self) -> bool: ...
+
+
+class ReplicaRoster(Attendance):
+    def __init__(
+        self, cluster: ClusterSettings, before: Sequence[Site], replication: Replication, clock: Clock
+    ) -> None:
+        super().__init__(cluster.shards, cluster.replicas, cluster.nodes, before, clock)
+        self._cluster, self._replication = cluster, replication
+        # How many seats a node has the memory for: its share once another node is lost.
+        self._room = min(cluster.shards, math.ceil(cluster.seats / (cluster.nodes - 1)))
+        # By seat, the identity of the node that lent it, and may have the only replica in step.
+        self._lenders: dict[int, str] = {}
+        # By identity, the seat that the node is being filled for.
+        self._repairs: dict[str, int] = {}
+
+    def _place(self, reporter: Heard, is_new: bool) -> None:
+        up = {heard.report.identity: heard for heard in self._up()}
+        sites = [up[site.identity].site if site.identity in up else site for site in self.sites]
+        seating = Seating(self._shards, self._replicas, sites)
+        if len(sites) < self._cluster.seats and self._all_have_come(list(up.values())):
+            running = {heard.site: heard.held.intersection(heard.report.given) for heard in up.values()}
+            seating.fill([running, {heard.site: heard.held for heard in up.values()}], list(running))
+        self._end_loans(seating, up)
+        can_do_without = self._replication.can_do_without
+        self._repairs = {node: seat for node, seat in self._repairs.items() if can_do_without(seat)}
+        for seat, site in enumerate(sites):
+            if seating.sites[seat].identity not in up:
+                self._replace(seating, seat, site, list(up.values()))
+        self.sites = [seating.sites[seat] for seat in range(len(seating.sites))]
+
+    def _all_have_come(self, up: Sequence[Heard]) -> bool:
+        held = {seat for heard in up for seat in heard.held}
+        # Where some folders are there and some are not, one more node may be about to report.
+        is_clear = len(held) in (0, self._cluster.seats) or self.has_heard_all()
+        return len(up) >= self._nodes and is_clear
+
+    def _end_loans(self, seating: Seating, up: dict[str, Heard]) -> None:
+        for seat, identity in list(self._lenders.items()):
+            lender = up.get(identity)
+            if self._replication.can_do_without(seat) or self._is_whole():
+                del self._lenders[seat]
+            elif lender and seat in lender.held and seating.may_take(seat, lender.site):
+                del self._lenders[seat]
+                self._move(seating, seat, lender.site, "that node is back with its folder")
+
+    def _replace(self, seating: Seating, seat: int, away: Site, up: Sequence[Heard]) -> None:
+        last = self._heard.get(away.identity)
+        seconds = self._clock.monotonic() - (last.at if last else self._began)
+        if seconds < LOAN_SECONDS:
+            return
+        heirs = [heard.site for heard in up if seat in heard.held]
+        heirs += [heard.site for heard in up if self._succeeds(heard.site, away)]
+        if heir := next((site for site in heirs if seating.may_take(seat, site)), None):
+            self._lenders.setdefault(seat, away.identity)
+            self._move(seating, seat, heir, "the node there has its folder, or the address of its last")
+        elif seconds >= self._cluster.repair_after and self._replication.can_do_without(seat):
+            roomy = (heard.site for heard in up if seating.load[heard.report.identity] < self._room)
+            idle = [site for site in seating.furthest(seat, roomy) if site.identity not in self._repairs]
+            if site := min(idle, key=lambda site: (seating.load[site.identity], site), default=None):
+                self._repairs[site.identity] = seat
+                self._move(seating, seat, site, f"its node has been away for {seconds:.0f} s")
+
+    def _succeeds(self, site: Site, away: Site) -> bool:
+        """Whether it is that node again, which has lost its identity with its disk."""
+        is_known = any(each.identity == site.identity for each in self.sites)
+        return site.host == away.host and not is_known and not self._is_spare(site)
+
+    def _move(self, seating: Seating, seat: int, site: Site, cause: str) -> None:
+        name, former = self._cluster.name_of(seat), seating.sites[seat].host
+        log.warning("%s moves from %s to %s: %s", name, former, site.host, cause)
+        seating.give(seat, site)
+
+    def _is_whole(self) -> bool:
+        """Whether every replica is in step on the node that has its seat now."""
+        return self._replication.all_in_step() and not self.obstacles()
+
+    def seats_of(self, identity: str) -> list[int]:
+        return [seat for seat, site in enumerate(self.sites) if site.identity == identity]
+
+    def discarded_on(self, identity: str) -> list[int]:
+        idle = self._heard[identity].held.difference(self.seats_of(identity))
+        return sorted(idle) if idle and self._is_whole() else []
+
+    def neighbours_of(self, identity: str) -> int:
+        """With those that it may have to take, since a replica's budget is fixed when it starts."""
+        here = self._heard[identity].site
+        # A node may have got the address of one that is away, which makes them no neighbours.
+        beside = (
+            {site.identity for site in sites if site.host == here.host}
+            for sites in (self.sites, self._first_sites)
+        )
+        nodes = {identity, *set.intersection(*beside)}
+        return sum(max(self._room, len(self.seats_of(node))) for node in nodes)
