@@ -10,7 +10,7 @@ TEST_WORKERS ?= 2
 # By file, since the tests of one file share a cluster.
 IN_PARALLEL := --numprocesses $(TEST_WORKERS) --dist loadfile
 
-.PHONY: demo test test-slow test-deploy lint protos check-protos check-install check-versions chaos bench
+.PHONY: demo test test-slow test-deploy lint protos check-protos check-install check-versions chaos simulate bench
 
 demo: $(VENV)/.installed
 	$(BIN)/psctl demo
@@ -51,7 +51,11 @@ check-versions:
 	PYTEST_ADDOPTS="$(IN_PARALLEL)" .ci/check-versions $(NEWEST_PYTHON)
 
 chaos: $(VENV)/.installed-dev
-	$(BIN)/python -m tests.durability.chaos --kills 200
+	$(BIN)/python -m tests.durability.chaos --faults 200
+	$(BIN)/python -m tests.durability.chaos --faults 300 --replicas 2
+
+simulate: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.simulation.seeds --seeds 10000
 
 bench: $(VENV)/.installed-bench .venv-tfra
 	$(BIN)/python -m benchmarks

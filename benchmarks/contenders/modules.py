@@ -63,7 +63,7 @@ class DistantModel:
         torch.set_num_threads(1)
         self._client = embedps.connect(**connection)
         for link, relay in zip(self._client._connection.links, relays, strict=True):
-            link.connect(relay)
+            link.move_to(relay)
         self._embedding = Embedding(self._client.table(table))
         width = workload.features * workload.dim
         self._layers = nn.Sequential(nn.Flatten(), nn.Linear(width, 512), nn.ReLU(), nn.Linear(512, 1))

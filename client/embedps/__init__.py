@@ -14,8 +14,9 @@ if _typing.TYPE_CHECKING:
     from embedps._api.local_features import LocalFeatures
     from embedps._api.lookup import FeatureLookup, Lookup
     from embedps._api.shard_index import shard_index
-    from embedps._api.status import CallTotals, ClusterStatus, CoordinatorStatus, ShardStatus
+    from embedps._api.status import CallTotals, ClusterStatus, CoordinatorStatus, ReplicaStatus, ShardStatus
     from embedps._api.table import Table
+    from embedps._api.verification import ShardDigest
     from embedps._calls.gradient import SparseGradient
     from embedps._calls.push import PushResult
     from embedps._calls.stats import ShardStats, TableStats
@@ -63,8 +64,10 @@ __all__ = [
     "OutcomeUnknown",
     "PermissionDenied",
     "PushResult",
+    "ReplicaStatus",
     "RestoreResult",
     "Rows",
+    "ShardDigest",
     "ShardStats",
     "ShardStatus",
     "SparseGradient",
@@ -89,7 +92,8 @@ _NAMES_BY_MODULE = {
     "_api.features": ("Feature", "Features"),
     "_api.local_features": ("LocalFeatures",),
     "_api.lookup": ("FeatureLookup", "Lookup"),
-    "_api.status": ("CallTotals", "ClusterStatus", "CoordinatorStatus", "ShardStatus"),
+    "_api.status": ("CallTotals", "ClusterStatus", "CoordinatorStatus", "ReplicaStatus", "ShardStatus"),
+    "_api.verification": ("ShardDigest",),
     "_api.table": ("Table",),
     "_calls.gradient": ("SparseGradient",),
     "_calls.push": ("PushResult",),

@@ -106,16 +106,16 @@ def test_only_the_change_that_was_staged_is_committed(cluster):
     drop.ClearField("tables")
     drop.revision, drop.id = applied.revision + 1, 1
     with pytest.raises(embedps.NotFound, match="not staged"):
-        shard.commit(drop)
-    shard.stage(drop)
+        shard.control.commit(drop)
+    shard.control.stage(drop)
     drop.id = 2
     with pytest.raises(embedps.NotFound, match="not staged"):
-        shard.commit(drop)
+        shard.control.commit(drop)
 
     drop.revision = applied.revision
     for snapshot in (False, True):
         with pytest.raises(embedps.DataLoss, match="coordinator expects 0000000000000002"):
-            cluster.shards[0].commit(drop)
+            cluster.shards[0].control.commit(drop)
         if not snapshot:
             cluster.begin_snapshot()
             cluster.threads.settle()

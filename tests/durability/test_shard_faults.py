@@ -86,7 +86,7 @@ def test_a_late_call_between_the_steps_of_a_restore_loses_nothing(tmp_path, dura
             if method == "Stage" and not request.decided:
                 aborted = type(request).FromString(request.SerializeToString())
                 aborted.id ^= 1
-                getattr(cluster.shards[0], late)(earlier if late == "commit" else aborted)
+                getattr(cluster.shards[0].control, late)(earlier if late == "commit" else aborted)
             return work
 
         cluster.call = with_a_late_call

@@ -15,7 +15,9 @@ from embedps.v1.shard_pb2 import ShardStatus
 from embedps_server.checkpoint.locations import location_of
 from embedps_server.checkpoint.manifests import Manifests, parts_folder
 from embedps_server.config import CoordinatorConfig, Listener, ShardAddress
+from embedps_server.coordinator.catalog import CatalogFile
 from embedps_server.coordinator.changes import Changes
+from embedps_server.coordinator.ledger import Ledger
 from embedps_server.coordinator.operations import Operations
 from embedps_server.coordinator.transactions import Transactions
 from embedps_server.machine.disk import Disk
@@ -142,7 +144,9 @@ class World:
         machine = Machine(self.clock, self.random, self.disk, self.threads, halt)
         checkpoints, addresses = str(self.folder / "checkpoints"), (ShardAddress(""),) * SHARDS
         config = CoordinatorConfig(Listener("", 0), self.folder / "coordinator", addresses, checkpoints)
-        self.transactions = Transactions(config, self, machine)
+        self.transactions = Transactions(
+            config, Ledger(config, CatalogFile(config.folder, machine)), self, machine
+        )
         self.manifests = Manifests(location_of(checkpoints, config.folder, self.disk))
         self.changes = Changes(self.transactions, self, self.manifests, machine)
         self.operations = Operations(self.transactions, self, machine)

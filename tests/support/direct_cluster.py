@@ -13,8 +13,10 @@ from embedps.v1.control_pb2 import Work
 from embedps_server.checkpoint.locations import location_of
 from embedps_server.checkpoint.manifests import Manifests
 from embedps_server.config import CoordinatorConfig, Listener, ShardAddress, ShardConfig
+from embedps_server.coordinator.catalog import CatalogFile
 from embedps_server.coordinator.changes import Changes
 from embedps_server.coordinator.edit import by_name
+from embedps_server.coordinator.ledger import Ledger
 from embedps_server.coordinator.transactions import Transactions
 from embedps_server.rpc.hosting import unanswered_on_failure
 from embedps_server.shard.shard import Shard
@@ -67,7 +69,9 @@ class DirectCluster:
         shared = {"checkpoint_dir": str(folder / "checkpoints"), "durability": durability}
         config = CoordinatorConfig(_NOWHERE, folder / "coordinator", (ShardAddress(""),) * shards, **shared)
         machine.disk.make_folder(config.folder)
-        self.transactions = Transactions(config, self, machine)
+        self.transactions = Transactions(
+            config, Ledger(config, CatalogFile(config.folder, machine)), self, machine
+        )
         self.manifests = Manifests(location_of(config.checkpoint_dir, config.folder, machine.disk))
         self._changes = Changes(self.transactions, self, self.manifests, machine)
         self._configs = [
@@ -105,7 +109,7 @@ class DirectCluster:
 
     def call(self, method, request, patience):
         self.sent.append((method, type(request).FromString(request.SerializeToString())))
-        works = [getattr(shard, _SHARD_METHODS[method])(request) for shard in self.shards]
+        works = [getattr(shard.control, _SHARD_METHODS[method])(request) for shard in self.shards]
         return Work(rows=sum(work.rows for work in works), dropped=sum(work.dropped for work in works))
 
     def change(self, attempt_id, method, **fields):

@@ -16,6 +16,7 @@ class Servers:
     """`with Servers(shards=3) as servers, embedps.connect(servers.address) as client: ...`
 
     `proxy(index, address)` returns where the coordinator and clients are to reach that shard instead.
+    With `replicas`, "shard" stands for a seat: replica 0 of each shard, then replica 1 of each.
     Ports stay the same when a server is stopped and started again.
 
     Attributes:
@@ -38,7 +39,11 @@ class Servers:
         metrics=False,
         proxy=lambda index, address: address,
         disk=None,
+        replicas=1,
+        min_replicas=1,
+        etcd=None,
     ):
+        count, shards = shards, shards * replicas
         self._machine = Machine(disk=disk) if disk else Machine()
         self.shards, self.coordinator = [None] * shards, None
         with ExitStack() as stack:
@@ -59,14 +64,16 @@ class Servers:
             shared = {
                 "checkpoint_dir": self.checkpoint_dir,
                 "durability": durability,
+                "replicas": replicas,
                 "security": security or Security(),
             }
             self.shard_configs = [
                 ShardConfig(
-                    index,
-                    shards,
+                    index % count,
+                    count,
                     listener,
                     self.data_dir / f"shard-{index}",
+                    replica=index // count,
                     memory_budget=memory_budget,
                     neighbours=shards,
                     **shared,
@@ -75,7 +82,13 @@ class Servers:
             ]
             advertised = tuple(ShardAddress(proxy(*each)) for each in enumerate(self.shard_addresses))
             self.coordinator_config = CoordinatorConfig(
-                own, self.data_dir / "coordinator", advertised, **shared
+                own,
+                self.data_dir / "coordinator",
+                advertised,
+                min_replicas=min_replicas,
+                etcd=etcd,
+                address=self.address,
+                **shared,
             )
             for index in range(shards):
                 self.start_shard(index)
@@ -84,8 +97,8 @@ class Servers:
             stack.callback(self.stop_coordinator)
             self._running = stack.pop_all()
 
-    def start_shard(self, index):
-        self.shards[index] = ShardServer(self.shard_configs[index], machine=self._machine)
+    def start_shard(self, index, machine=None):
+        self.shards[index] = ShardServer(self.shard_configs[index], machine=machine or self._machine)
 
     def stop_shard(self, index, snapshot=True):
         """Without the last snapshot, its folder is left as by a kill between two calls."""

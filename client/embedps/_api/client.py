@@ -20,6 +20,7 @@ from embedps._api.features import Feature, Features, check_features
 from embedps._api.local_features import LocalFeatures
 from embedps._api.status import ClusterStatus, cluster_status
 from embedps._api.table import Table
+from embedps._api.verification import ShardDigest, verify
 from embedps._core.checks import checked_name, flag, real_number
 from embedps._core.errors import InvalidArgument, NotFound, Unavailable
 from embedps._core.spec import TableSpec, check_taken, default_seed, spec_to_message
@@ -48,7 +49,7 @@ def connect(
     wire_dtype: str = "float32",
     read_only: bool = False,
 ) -> "Client":
-    """Connect to the cluster whose coordinator is at `address`, a `host:port`.
+    """Connect to the cluster whose coordinator is at `address`, a `host:port`, or at any of `"a:1,b:2"`.
 
     The first three default to EMBEDPS_ADDRESS (or 127.0.0.1:7780), EMBEDPS_TOKEN and EMBEDPS_CA_FILE; a CA
     file turns TLS on. `timeout` bounds a call with all its retries; for exports and checkpoints, the time
@@ -57,9 +58,13 @@ def connect(
     transit. With `read_only`, lookups never train, and every change raises `PermissionDenied`.
     """
     address = address or os.environ.get("EMBEDPS_ADDRESS") or _DEFAULT_ADDRESS
-    form = isinstance(address, str) and re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address)
-    if not form or not 0 < int(form[1]) < 65536:
-        raise InvalidArgument(f"address: expected host:port, got {address!r:.200}")
+    places = [place.strip(" ") for place in address.split(",")] if isinstance(address, str) else [""]
+    for place in places:
+        form = re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", place)
+        if not form or not 0 < int(form[1]) < 65536:
+            raise InvalidArgument(
+                f"address: expected host:port, or several with commas, got {address!r:.200}"
+            )
     for name, value, allowed in (
         ("transport", transport, _TRANSPORTS),
         ("wire_dtype", wire_dtype, (*ROW_DTYPES,)),
@@ -70,7 +75,7 @@ def connect(
     if ca_file and transport == "socket":
         raise InvalidArgument('transport: a socket is not encrypted, so with TLS expected "auto" or "grpc"')
     settings = Settings(
-        address,
+        ",".join(places),
         os.environ.get("EMBEDPS_TOKEN") if token is None else token,
         os.path.abspath(ca_file) if ca_file else None,
         min(real_number(timeout, "timeout", 0.001), _LONGEST_TIMEOUT),
@@ -211,6 +216,13 @@ class Client:
     def status(self) -> ClusterStatus:
         """The coordinator and every shard. It answers within seconds even if some are down."""
         return cluster_status(self._connection)
+
+    def verify(self) -> list[ShardDigest]:
+        """Compare each shard's replicas at one position in its log, while training goes on.
+
+        Raises `DataLoss` naming a replica that differs, and `Unavailable` if one stays out of step.
+        """
+        return verify(self._connection)
 
     def checkpoint(
         self,

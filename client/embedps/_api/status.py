@@ -1,7 +1,7 @@
 """How a cluster is doing. A member that is down is reported, and the rest still shown."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import grpc
 
@@ -25,8 +25,24 @@ class CallTotals:
 
 
 @dataclass(frozen=True)
+class ReplicaStatus:
+    """`role` is "primary", "backup", "catching up" or "down". `lag` is in records, and 0 while in step."""
+
+    index: int
+    role: str
+    address: str
+    node: str = ""
+    pid: int | None = None
+    folder: str = ""
+    lag: int = 0
+    problem: str = ""
+
+
+@dataclass(frozen=True)
 class ShardStatus:
     """If it is not `healthy`, `problem` says why; if it did not answer, `pid` is None and its counts 0.
+
+    All but `replicas` is the primary's. `healthy` needs every replica in step.
 
     `transport` is how this client's rows reach it: "shared memory", "socket" or "grpc". `longest_stall`
     is the longest that a snapshot, a checkpoint or a clone held up its process's calls, in seconds.
@@ -46,6 +62,7 @@ class ShardStatus:
     longest_stall: float = 0.0
     tables: Mapping[str, ShardStats] = field(default_factory=dict)
     methods: Mapping[str, CallTotals] = field(default_factory=dict)
+    replicas: tuple[ReplicaStatus, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,7 @@ class CoordinatorStatus:
     problem: str = ""
     pid: int | None = None
     durability: str = ""
+    standbys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,13 +88,18 @@ class ClusterStatus:
 def cluster_status(connection: Connection) -> ClusterStatus:
     links, address = connection.links, connection.settings.address
     patience = min(_PATIENCE, connection.settings.timeout)
-    has_tables = bool(connection.tables)
+    has_tables, reports = bool(connection.tables), None
     try:
         deadline = connection.deadline(patience)
         cluster = connection.ask("GetCluster", coordinator_pb2.GetClusterRequest(), deadline)
         has_tables = bool(connection.ask("ListTables", coordinator_pb2.ListTablesRequest(), deadline).tables)
-        coordinator = CoordinatorStatus(address, True, pid=cluster.pid, durability=cluster.durability)
-        connection.open().relocate()
+        address, *standbys = cluster.coordinators or [address]
+        problem = cluster.catalog_problem
+        coordinator = CoordinatorStatus(
+            address, not problem, problem, cluster.pid, cluster.durability, tuple(standbys)
+        )
+        connection.open().follow(cluster)
+        reports = cluster.shards if cluster.id == connection.cluster else None
     except Unavailable as error:
         coordinator = CoordinatorStatus(address, False, str(error))
     shards = []
@@ -85,8 +108,36 @@ def cluster_status(connection: Connection) -> ClusterStatus:
     ):
         if isinstance(answer, Error):
             raise answer
-        shards.append(answer)
+        shards.append(_with_replicas(connection, answer, reports[answer.index]) if reports else answer)
     return ClusterStatus(coordinator, tuple(shards))
+
+
+def _with_replicas(
+    connection: Connection, shard: ShardStatus, report: coordinator_pb2.Cluster.Shard
+) -> ShardStatus:
+    if not report.replicas:
+        return shard
+    address_of = connection.open().address_of
+    replicas = tuple(
+        ReplicaStatus(
+            number,
+            each.role,
+            address_of(each),
+            each.node,
+            each.pid or None,
+            each.folder,
+            each.lag,
+            each.problem,
+        )
+        for number, each in enumerate(report.replicas)
+    )
+    problems = [shard.problem, report.problem] + [
+        f"replica {each.index} is {each.role}" + (f": {each.problem}" if each.problem else "")
+        for each in replicas
+        if each.role not in ("primary", "backup")
+    ]
+    problem = "; ".join(filter(None, problems))
+    return replace(shard, healthy=not problem, problem=problem, replicas=replicas)
 
 
 def _transport(connection: Connection, link: Link, patience: float) -> str:
@@ -99,7 +150,14 @@ def _shard_status(connection: Connection, link: Link, patience: float, has_table
     try:
         status = link.status(patience)
     except grpc.RpcError as failure:
-        return ShardStatus(link.index, link.address, False, str(error_from(failure, link.where())))
+        problem = str(error_from(failure, link.where()))
+        return ShardStatus(
+            link.index,
+            link.address,
+            False,
+            problem,
+            replicas=(ReplicaStatus(0, "down", link.address, problem=problem),),
+        )
     problems = [
         f"table {table.info.spec.name!r} is lost: {table.lost}" for table in status.tables if table.lost
     ]
@@ -124,4 +182,7 @@ def _shard_status(connection: Connection, link: Link, patience: float, has_table
         methods={
             name: CallTotals(each.calls, each.seconds, each.ids) for name, each in status.methods.items()
         },
+        replicas=(
+            ReplicaStatus(status.replica, "primary", link.address, status.node, status.pid, status.folder),
+        ),
     )

@@ -45,7 +45,7 @@ class Exchange(Generic[T]):
         if self.keep_rest is not None:
             self.keep_rest(self._resume)
         try:
-            try_sockets(self.calls, deadline)
+            self.connection.open().watched(try_sockets, self.calls, deadline)
             if self.borrows:
                 for call in self.calls:
                     if call.reply is None:

@@ -34,7 +34,8 @@ def refresh_specs(
             connection.tables.learn(table.info)
         return list(status.tables)
 
-    return until(deadline, link.where, attempt, connection.open().relocate)
+    topology = connection.open()
+    return topology.watched(until, deadline, link.where, attempt, topology.relocate)
 
 
 def refuse_unless_outdated(

@@ -142,7 +142,11 @@ class Connection:
                     return Error(_CLOSED)
                 raise
 
-        return self._runtime.threads.at_once(guarded, items)
+        topology, at_once = self._topology, self._runtime.threads.at_once
+        return topology.watched(at_once, guarded, items) if topology else at_once(guarded, items)
+
+    def random_id(self) -> int:
+        return self._runtime.random.getrandbits(64)
 
     def uninterrupted(self, work: Callable[..., T], *arguments: Any) -> T:
         return self._runtime.threads.uninterrupted(work, *arguments)

@@ -1,5 +1,6 @@
 """The client's side of the coordinator: questions, and changes that take a while."""
 
+import ipaddress
 from typing import Any
 
 import grpc
@@ -8,35 +9,66 @@ from embedps._core.errors import StorageUnavailable, Unavailable
 from embedps._transport.retry import Deadline, until
 from embedps._transport.runtime import Runtime
 from embedps._transport.settings import Settings
-from embedps._wire.channel import Renewal, call_metadata, open_channel
+from embedps._wire.channel import Renewal, call_metadata
 from embedps._wire.grpc_errors import is_refusal
 from embedps.v1 import coordinator_pb2, coordinator_pb2_grpc
 
+# Where there are several, one that is silent for so long makes way for the next.
+_TURN_SECONDS = 3.0
+# It reads every manifest, which may take longer.
+_SLOW_METHOD = "ListCheckpoints"
+
 
 class CoordinatorLink:
+    """To whichever of them answers: those that the user named, and those that these tell of."""
+
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         self._settings, self._runtime = settings, runtime
         self._metadata = call_metadata(settings.token)
         self._renewal = Renewal(runtime.clock)
         self._closed = False
-        self._connect()
+        self._named = self._addresses = settings.address.split(",")
+        self.address, self._in_charge = self._named[0], ""
+        self.is_local = all(map(_is_loopback, self._named))
+        # Each opens at its first use.
+        self._channels: dict[str, tuple[grpc.Channel, Any]] = {}
+        self._connect(self.address)
 
-    def _connect(self) -> None:
-        self._channel = open_channel(self._settings.address, self._settings.ca_file)
-        self._stub = coordinator_pb2_grpc.CoordinatorStub(self._channel)
+    def _connect(self, address: str) -> None:
+        channel = self._runtime.open_channel(address, self._settings.ca_file)
+        self._channels[address] = channel, coordinator_pb2_grpc.CoordinatorStub(channel)
 
     def where(self) -> str:
         return f"coordinator at {self._settings.address}"
 
-    def send(self, method: str, request: Any, timeout: float) -> Any:
-        """One attempt."""
-        call = getattr(self._stub, method)
+    def learn(self, cluster: coordinator_pb2.Cluster) -> None:
+        # Behind published ports, their own names mean nothing here.
+        if cluster.coordinators and not (self.is_local and not _is_loopback(cluster.coordinators[0])):
+            if self._in_charge != (in_charge := cluster.coordinators[0]):
+                self.address = self._in_charge = in_charge
+            self._addresses = list(dict.fromkeys([*cluster.coordinators, *self._named]))
+
+    def _attempt(self, address: str, method: str, request: Any, timeout: float) -> Any:
+        if self._closed:
+            raise ValueError("the channel is closed")
+        if address not in self._channels:
+            self._connect(address)
+        addresses = self._addresses
+        if len(addresses) > 1 and method != _SLOW_METHOD:
+            timeout = min(timeout, _TURN_SECONDS)
         try:
-            return self._runtime.threads.uninterrupted(call, request, timeout, self._metadata)
+            return getattr(self._channels[address][1], method)(request, timeout, self._metadata)
         except grpc.RpcError as failure:
             if not self._closed and self._renewal.is_due(failure):
-                self._runtime.threads.uninterrupted(self._connect)
+                self._connect(address)
+            if address == self.address and not is_refusal(failure):
+                position = addresses.index(address) if address in addresses else -1
+                self.address = addresses[(position + 1) % len(addresses)]
             raise
+
+    def send(self, method: str, request: Any, timeout: float) -> Any:
+        """One attempt."""
+        return self._runtime.threads.uninterrupted(self._attempt, self.address, method, request, timeout)
 
     def ask(self, method: str, request: Any, deadline: Deadline) -> Any:
         return until(deadline, self.where, lambda timeout: self.send(method, request, timeout))
@@ -80,4 +112,13 @@ class CoordinatorLink:
 
     def close(self) -> None:
         self._closed = True
-        self._channel.close()
+        for channel, _ in list(self._channels.values()):
+            channel.close()
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from embedps._core.errors import Error
 from embedps._core.jit import Bytes
 from embedps._core.locking import under_lock
 from embedps._transport.forks import traffic
@@ -14,9 +15,10 @@ from embedps._transport.segments import SegmentPool
 from embedps._transport.session import Session
 from embedps._transport.settings import Settings
 from embedps._transport.sockets import SocketPool
-from embedps._wire.channel import Renewal, call_metadata, open_channel
+from embedps._wire.channel import Renewal, call_metadata
 from embedps._wire.chunks import assemble, cut
 from embedps._wire.framing import unpack
+from embedps._wire.sockets import SocketFailure
 from embedps.v1 import shard_pb2, shard_pb2_grpc
 
 _SERVICE = shard_pb2.DESCRIPTOR.services_by_name["Shard"]
@@ -24,7 +26,7 @@ _SERVICE = shard_pb2.DESCRIPTOR.services_by_name["Shard"]
 
 class Link:
     def __init__(self, index: int, address: str, settings: Settings, runtime: Runtime) -> None:
-        self.index, self._threads = index, runtime.threads
+        self.index, self._threads, self._open_channel = index, runtime.threads, runtime.open_channel
         self._renewal = Renewal(runtime.clock)
         self._closed = False
         self._ca_file, self._metadata = settings.ca_file, call_metadata(settings.token)
@@ -32,10 +34,21 @@ class Link:
         self._session_lock = threading.RLock()
         self.segments = SegmentPool(self._open_segment) if settings.transport == "auto" else None
         self._may_use_sockets = settings.transport != "grpc" and settings.ca_file is None
-        self.connect(address)
+        # Orders `move_to` and the renewal of a channel, which must not undo it.
+        self._connecting = threading.RLock()
+        self._connect(address)
 
-    def connect(self, address: str) -> None:
-        channel = open_channel(address, self._ca_file)
+    def move_to(self, address: str) -> None:
+        """Attempts that wait on the old one fail. Not for the main thread."""
+        with self._connecting:
+            if self._closed:
+                return
+            channel, sockets = self._channel, self.sockets
+            self._connect(address)
+        self._hang_up(channel, sockets)
+
+    def _connect(self, address: str) -> None:
+        channel = self._open_channel(address, self._ca_file)
         # Without serializers: messages with rows are packed by `framing`.
         self._unary: dict[str, Any] = {
             each.name: channel.unary_unary(f"/{_SERVICE.full_name}/{each.name}") for each in _SERVICE.methods
@@ -70,8 +83,14 @@ class Link:
             return call(*arguments)
         except grpc.RpcError as failure:
             if not self._closed and self._renewal.is_due(failure):
-                self.connect(self.address)
+                with self._connecting:
+                    self._connect(self.address)
             raise
+        except ValueError as error:
+            if self._closed or isinstance(error, Error):
+                raise
+            # What gRPC raises on a channel that `move_to` has just closed.
+            raise SocketFailure(grpc.StatusCode.UNAVAILABLE, str(error)) from None
 
     def current_session(self, cluster: int, timeout: float) -> Session:
         while (session := self.session) is None:
@@ -98,8 +117,11 @@ class Link:
 
     def close(self) -> None:
         self._closed = True
-        if self.sockets is not None:
-            self.sockets.close()
-        self._channel.close()
+        self._hang_up(self._channel, self.sockets)
+
+    def _hang_up(self, channel: grpc.Channel, sockets: SocketPool | None) -> None:
+        if sockets is not None:
+            sockets.close()
+        channel.close()
         if self.segments is not None:
             self.segments.reset()

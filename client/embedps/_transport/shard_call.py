@@ -1,12 +1,13 @@
 """What one call asks of one shard, from its request to its reply."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
 
+from embedps._core.clock import Clock
 from embedps._core.errors import Error, OutcomeUnknown, Unavailable
 from embedps._core.jit import Bytes
 from embedps._core.limits import MAX_MESSAGE_BYTES, MAX_SOCKET_MESSAGE_BYTES
@@ -88,17 +89,23 @@ class ShardCall:
         """Not for the main thread."""
         with self._sending:
             if self.reply is None:
-                until(deadline, self.link.where, self._attempt, between, self.least_seconds)
+                until(
+                    deadline,
+                    self.link.where,
+                    partial(self._attempt, deadline.clock),
+                    between,
+                    self.least_seconds,
+                )
 
-    def _attempt(self, timeout: float) -> None:
+    def _attempt(self, clock: Clock, timeout: float) -> None:
         if self.released:
             raise Error("the call was given up")
-        end, session = time.monotonic() + timeout, self._session
+        end, session = clock.monotonic() + timeout, self._session
         if self.changes and session is None:
             session = self.link.current_session(self.request.call.cluster, timeout)
 
         def left() -> float:
-            return max(end - time.monotonic(), 0.001)
+            return max(end - clock.monotonic(), 0.001)
 
         try:
             if (raw := self._settle_transfer()) is None:

@@ -46,6 +46,11 @@ class Threads:
                 return work()
         inbox.put(work)
 
+    def start_watcher(self, work: Callable[[], None]) -> None:
+        """For work that lasts as long as the connection. Python does not wait for it."""
+        with suppress(RuntimeError):
+            _thread.start_new_thread(work, ())
+
     def uninterrupted(self, work: Callable[..., T], *arguments: Any) -> T:
         """`work(*arguments)`, out of a signal's reach. Ctrl-C ends the wait for it, and not the work."""
         if not _in_main_thread():

@@ -85,20 +85,24 @@ class TermStart(google.protobuf.message.Message):
     TERM_FIELD_NUMBER: builtins.int
     INDEX_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
     term: builtins.int
     """Group.term."""
     index: builtins.int
     """The record's index. A log counts from 1."""
     process: builtins.int
     """Group.process."""
+    replicas: builtins.int
+    """How many the shard had. A process that is told of fewer refuses the folder."""
     def __init__(
         self,
         *,
         term: builtins.int = ...,
         index: builtins.int = ...,
         process: builtins.int = ...,
+        replicas: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "process", b"process", "term", b"term"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "process", b"process", "replicas", b"replicas", "term", b"term"]) -> None: ...
 
 global___TermStart = TermStart
 

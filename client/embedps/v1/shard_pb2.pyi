@@ -751,7 +751,7 @@ class GetStatusRequest(google.protobuf.message.Message):
     TABLES_FIELD_NUMBER: builtins.int
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Incarnations to report on. Empty: all tables."""
+        """Incarnations to report on. Empty: all tables. Only 0: none, and then a backup answers too."""
 
     def __init__(
         self,
@@ -800,6 +800,7 @@ class ShardStatus(google.protobuf.message.Message):
     CLUSTER_FIELD_NUMBER: builtins.int
     WRITE_ERROR_FIELD_NUMBER: builtins.int
     FOLDER_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Its index in the cluster."""
     pid: builtins.int
@@ -824,6 +825,8 @@ class ShardStatus(google.protobuf.message.Message):
     """Why the disk refused the last change or snapshot; empty if it took them."""
     folder: builtins.str
     """Its folder on that machine."""
+    replica: builtins.int
+    """Which of the shard's replicas it is, from 0."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TableStatus]:
         """The tables asked for that it has."""
@@ -849,8 +852,9 @@ class ShardStatus(google.protobuf.message.Message):
         cluster: builtins.int = ...,
         write_error: builtins.str = ...,
         folder: builtins.str = ...,
+        replica: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "cluster", b"cluster", "folder", b"folder", "index", b"index", "longest_stall", b"longest_stall", "lost", b"lost", "memory_budget", b"memory_budget", "methods", b"methods", "node", b"node", "pid", b"pid", "revision", b"revision", "snapshots", b"snapshots", "tables", b"tables", "write_error", b"write_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "cluster", b"cluster", "folder", b"folder", "index", b"index", "longest_stall", b"longest_stall", "lost", b"lost", "memory_budget", b"memory_budget", "methods", b"methods", "node", b"node", "pid", b"pid", "replica", b"replica", "revision", b"revision", "snapshots", b"snapshots", "tables", b"tables", "write_error", b"write_error"]) -> None: ...
 
 global___ShardStatus = ShardStatus
 

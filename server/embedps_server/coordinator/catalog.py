@@ -10,9 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedps._core.errors import InvalidArgument
 from embedps.v1.storage_pb2 import Catalog
-from embedps_server.config import Durability
 from embedps_server.log.frames import HEADER_BYTES, FrameWriter, open_file
 from embedps_server.log.kinds import CATALOG_FILE, MESSAGE
 from embedps_server.machine.disk import Disk
@@ -24,26 +22,13 @@ _MARGIN_BYTES = 32 << 10
 _GROWTH_BYTES = 16 << 10
 
 
-def read_catalog(disk: Disk, folder: Path, shards: int, durability: Durability) -> Catalog | None:
-    """The catalog in `folder`, if there is one. Raises if a cluster like this cannot go on from it."""
+def read_catalog(disk: Disk, folder: Path) -> Catalog | None:
+    """The catalog in `folder`, if there is one."""
     path = next(filter(disk.exists, (folder / _CATALOG, folder / _PREVIOUS)), None)
     if path is None:
         return None
     with open_file(disk, path, CATALOG_FILE, 0) as reader:
-        catalog: Catalog = reader.message(Catalog)
-    way = "take a checkpoint, start a cluster on a new data folder with that checkpoint folder, and restore"
-    if catalog.latest.shards != shards:
-        raise InvalidArgument(
-            f"{folder.parent} holds a cluster of {catalog.latest.shards} shards, not {shards}. "
-            f"To change the number, start it with {catalog.latest.shards}, {way}."
-        )
-    if catalog.durable != (durability != "none"):
-        had = '"journal" or "fsync"' if catalog.durable else '"none"'
-        raise InvalidArgument(
-            f'{folder.parent} holds a cluster with durability {had}, not "{durability}". '
-            f"To change that, {way}."
-        )
-    return catalog
+        return reader.message(Catalog)
 
 
 def _least_bytes(catalog: Catalog) -> int:
@@ -58,9 +43,13 @@ class CatalogFile:
     def __init__(self, folder: Path, machine: Machine) -> None:
         self._disk, self._halt = machine.disk, machine.halt
         self.path, self._spare, self._previous = folder / _CATALOG, folder / _SPARE, folder / _PREVIOUS
+        self.name = str(self.path)
 
-    def recover(self, shards: int, durability: Durability) -> Catalog | None:
-        catalog = read_catalog(self._disk, self.path.parent, shards, durability)
+    def check_in_charge(self) -> None:
+        """The folder's lock keeps every other writer out."""
+
+    def load(self) -> Catalog | None:
+        catalog = read_catalog(self._disk, self.path.parent)
         if catalog is not None:
             self._finish_renaming()
             # The last process may have died before it synced, and shards must not get ahead of the disk.
@@ -86,14 +75,11 @@ class CatalogFile:
         except OSError as error:
             raise self._naming_the_file(error) from error
 
-    def reserve_if_possible(self, catalog: Catalog) -> None:
-        with contextlib.suppress(OSError, MemoryError):
-            self.reserve(catalog)
-
     def write(self, catalog: Catalog) -> None:
         """If it raises, the catalog is as it was. Where that is not sure, it halts."""
         disk = self._disk
-        self.reserve_if_possible(catalog)
+        with contextlib.suppress(OSError, MemoryError):
+            self.reserve(catalog)
         try:
             self._write_spare(catalog)
             # Until the next rename, a reader takes `_previous` for the catalog.

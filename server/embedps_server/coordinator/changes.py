@@ -19,7 +19,7 @@ from embedps.v1.coordinator_pb2 import Operation
 from embedps.v1.storage_pb2 import Manifest
 from embedps_server.checkpoint.manifests import Manifests
 from embedps_server.coordinator.edit import CatalogEdit, by_incarnation, by_name
-from embedps_server.coordinator.shards import Shards, patience_of
+from embedps_server.coordinator.shards import PrimaryChanged, Shards, patience_of
 from embedps_server.coordinator.transactions import Transactions
 from embedps_server.machine.machine import Machine
 from embedps_server.rpc.hosting import unanswered_on_failure
@@ -101,7 +101,10 @@ class Changes:
         name = checked_name(request.name, "checkpoint")
         _check_metadata(request.metadata)
         # An earlier try may have ended between writing it and saying so.
-        manifest = self._written_by(request) or self._write_checkpoint(request)
+        manifest = self._written_by(request)
+        while manifest is None:
+            with contextlib.suppress(PrimaryChanged):
+                manifest = self._write_checkpoint(request)
         with unanswered_on_failure(f"checkpoint {name!r} is written, but not yet for good"):
             self._manifests.sync(name)
             self._tidy_if_possible(name)

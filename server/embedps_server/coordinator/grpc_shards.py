@@ -1,20 +1,22 @@
 """`Shards` over gRPC: the coordinator's calls to all of them at once."""
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from embedps._core.errors import Error, Unavailable
-from embedps._wire.channel import Renewal, call_metadata, open_channel
+from embedps._wire.channel import Metadata, Renewal, call_metadata
 from embedps._wire.grpc_errors import error_from, is_refusal
-from embedps.v1 import control_pb2_grpc, shard_pb2, shard_pb2_grpc
+from embedps.v1 import control_pb2, replication_pb2, shard_pb2
 from embedps.v1.control_pb2 import Work
-from embedps_server.config import Security, ShardAddress
-from embedps_server.coordinator.shards import Method
+from embedps_server.config import TENURE_HEADER, Security, ShardAddress
+from embedps_server.coordinator.shards import Method, PrimaryChanged
 from embedps_server.machine.machine import Machine
 
 _POLL_SECONDS = 0.25
@@ -22,13 +24,23 @@ _STATUS_TIMEOUT = 1.0
 _WIND_DOWN_SECONDS = 2.0
 # No table has this incarnation, so the reply stays small.
 _NO_TABLES = shard_pb2.GetStatusRequest(tables=[0])
+_METHODS: dict[str, tuple[str, Any, Any]] = {
+    method.name: (
+        f"/{service.full_name}/{method.name}",
+        GetMessageClass(method.input_type),
+        GetMessageClass(method.output_type),
+    )
+    for module in (control_pb2, replication_pb2, shard_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+}
 
 
 class _Answers:
     """What the shards have said to one call."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._sum = names, Work()
+    def __init__(self, names: list[str]) -> None:
+        self.names, self._sum = names, Work()
         # For each shard that has not done the work, why.
         self.missing = {index: f"{name}: no answer in time" for index, name in enumerate(names)}
         # The first that asking again would not cure.
@@ -36,11 +48,15 @@ class _Answers:
         # Whether a shard has tried the work, and said to ask again.
         self.work_failed = False
 
+    def ask_at(self, index: int, name: str) -> None:
+        if name != self.names[index]:
+            self.names[index], self.missing[index] = name, f"{name}: no answer in time"
+
     def add(self, index: int, call: Any) -> None:
         try:
             work = call.result()
         except grpc.RpcError as failure:
-            error = error_from(failure, self._names[index])
+            error = error_from(failure, self.names[index])
             self.missing[index] = str(error)
             if type(error) is Unavailable:
                 self.work_failed |= is_refusal(failure)
@@ -59,13 +75,20 @@ class _Answers:
 
 
 class GrpcShards:
-    def __init__(self, addresses: Sequence[ShardAddress], security: Security, machine: Machine) -> None:
+    def __init__(
+        self, addresses: Sequence[ShardAddress], security: Security, machine: Machine, replicas: int = 1
+    ) -> None:
+        """`addresses` is by seat."""
         self._clock, self._threads = machine.clock, machine.threads
-        self._ca_file = security.ca_file or security.cert_file
+        self._open_channel, self._trusted = machine.open_channel, security.trusted
+        self._count = len(addresses) // replicas
+        # A shard's term and primary, or None while it has none.
+        self.serving: Callable[[int], tuple[int, int] | None] = lambda _shard: (0, 0)
+        self.tenure: Callable[[], int] = lambda: 0
         # Guards the three below, and is held while a call starts: gRPC raises on a channel that is closed.
         self._lock = threading.Lock()
         self.addresses = tuple(addresses)
-        self._channels = [open_channel(each.address, self._ca_file) for each in addresses]
+        self._channels: dict[int, grpc.Channel] = {}
         self._closed = False
         self._renewals = [Renewal(machine.clock) for _ in addresses]
         self._metadata = call_metadata(security.token)
@@ -77,42 +100,94 @@ class GrpcShards:
         """Calls that wait on a shard's former node end, and are sent again."""
         with self._lock:
             former, self.addresses = self.addresses, tuple(addresses)
-            for index, (old, new) in enumerate(zip(former, addresses, strict=True)):
+            for seat, (old, new) in enumerate(zip(former, addresses, strict=True)):
                 if new.address != old.address:
-                    self._reconnect(index)
+                    self._disconnect(seat)
 
-    def _reconnect(self, index: int) -> None:
-        if not self._closed:
-            self._channels[index].close()
-            self._channels[index] = open_channel(self.addresses[index].address, self._ca_file)
+    def _disconnect(self, seat: int) -> None:
+        if (channel := self._channels.pop(seat, None)) is not None:
+            channel.close()
+
+    def _name(self, seat: int) -> str:
+        return f"shard {seat % self._count} at {self.addresses[seat].address or 'no address yet'}"
+
+    def _method(self, seat: int, method: str) -> Any:
+        """Under the lock."""
+        if self._closed or not (address := self.addresses[seat].address):
+            raise Unavailable(self._name(seat))
+        if seat not in self._channels:
+            self._channels[seat] = self._open_channel(address, self._trusted)
+        path, request, reply = _METHODS[method]
+        return self._channels[seat].unary_unary(path, request.SerializeToString, reply.FromString)
+
+    def _headers(self) -> Metadata:
+        return (*self._metadata, (TENURE_HEADER, str(self.tenure())))
+
+    def _begin(self, seat: int, method: str, request: Any, timeout: float | None) -> Any:
+        with self._lock:
+            return self._method(seat, method).future(request, timeout, self._headers())
+
+    def _failed(self, seat: int, failure: Any) -> Error:
+        if self._renewals[seat].is_due(failure):
+            with self._lock:
+                self._disconnect(seat)
+        return error_from(failure, self._name(seat))
+
+    def ask(self, seat: int, method: str, request: Any, timeout: float) -> Any:
+        """One attempt. It costs less than a future, for which gRPC starts a thread."""
+        with self._lock:
+            call = self._method(seat, method)
+        try:
+            return call(request, timeout, self._headers())
+        except grpc.RpcError as failure:
+            raise self._failed(seat, failure) from None
+        except ValueError:
+            raise Unavailable(f"{self._name(seat)}: its channel was closed") from None
+
+    def ask_all(self, method: str, requests: Sequence[Any], timeout: float) -> list[Any]:
+        """One attempt at each seat. Errors are returned."""
+        answers: list[Any] = []
+        for seat, request in enumerate(requests):
+            try:
+                answers.append(self._begin(seat, method, request, timeout))
+            except Unavailable as error:
+                answers.append(error)
+        for seat, call in enumerate(answers):
+            if not isinstance(call, Error):
+                answers[seat] = self._failed(seat, call) if call.exception() else call.result()
+        return answers
 
     def statuses(self) -> list[shard_pb2.ShardStatus | None]:
-        with self._lock:
-            stubs = map(shard_pb2_grpc.ShardStub, self._channels)
-            calls = [stub.GetStatus.future(_NO_TABLES, _STATUS_TIMEOUT, self._metadata) for stub in stubs]
-        for index, call in enumerate(calls):
-            if call.exception() and self._renewals[index].is_due(call):
-                with self._lock:
-                    self._reconnect(index)
-        return [None if call.exception() else call.result() for call in calls]
+        answers = self.ask_all("GetStatus", [_NO_TABLES] * len(self.addresses), _STATUS_TIMEOUT)
+        return [None if isinstance(answer, Error) else answer for answer in answers]
 
     def call(self, method: Method, request: Any, patience: float) -> Work:
         """Shards that are away or busy are asked again at every poll."""
-        names = [f"shard {index} at {each.address}" for index, each in enumerate(self.addresses)]
-        now, answers = self._clock.monotonic, _Answers(names)
+        now, answers = self._clock.monotonic, _Answers(list(map(self._name, range(self._count))))
         calls: dict[int, Any] = {}
-        ended: deque[int] = deque()
+        # By shard, the term and the replica that were last asked.
+        asked: dict[int, tuple[int, int]] = {}
+        ended: deque[tuple[int, Any]] = deque()
 
-        def wake(index: int, _call: Any) -> None:
-            ended.append(index)
+        def wake(index: int, call: Any) -> None:
+            ended.append((index, call))
             self._threads.wake()
 
         def send() -> None:
-            for index in sorted(answers.missing.keys() - calls.keys()):
-                with self._lock:
-                    stub = control_pb2_grpc.ShardControlStub(self._channels[index])
-                    calls[index] = getattr(stub, method).future(request, metadata=self._metadata)
-                calls[index].add_done_callback(partial(wake, index))
+            for index in sorted(answers.missing):
+                if (serving := self.serving(index)) is None:
+                    continue
+                if asked.setdefault(index, serving) != serving:
+                    if method == "WriteCheckpoint":
+                        raise PrimaryChanged(f"shard {index} has another primary")
+                    asked[index], answers.work_failed = serving, False
+                    if index in calls:
+                        calls.pop(index).cancel()
+                if index not in calls:
+                    answers.ask_at(index, self._name(seat := serving[1] * self._count + index))
+                    with contextlib.suppress(Unavailable):
+                        calls[index] = self._begin(seat, method, request, None)
+                        calls[index].add_done_callback(partial(wake, index))
 
         last_progress = last_poll = now()
         try:
@@ -121,8 +196,9 @@ class GrpcShards:
             while calls if answers.error else answers.missing:
                 limit = min(patience, _WIND_DOWN_SECONDS) if answers.error else patience
                 if self._threads.wait(lambda: ended, last_poll + _POLL_SECONDS - now()):
-                    index = ended.popleft()
-                    answers.add(index, calls.pop(index))
+                    index, call = ended.popleft()
+                    if calls.get(index) is call:
+                        answers.add(index, calls.pop(index))
                     continue
                 # Work that keeps failing and starting again is no progress.
                 if not answers.work_failed and self._advanced():
@@ -152,5 +228,5 @@ class GrpcShards:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for channel in self._channels:
-                channel.close()
+            for seat in list(self._channels):
+                self._disconnect(seat)

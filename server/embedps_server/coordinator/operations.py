@@ -127,6 +127,7 @@ class Operations:
         if self._clock.monotonic() >= self._recheck_at:
             # Whoever asks for the next change hears of what is wrong.
             with contextlib.suppress(Exception):
+                self._transactions.ledger.settle()
                 self._transactions.keep_room()
                 self._transactions.commit_on_shards(_IDLE_SECONDS)
                 self._recheck_at = self._clock.monotonic() + RECHECK_SECONDS
@@ -141,6 +142,8 @@ class Operations:
 
     def _answer(self, job: _Job) -> Operation:
         attempt = job.request.attempt
+        with unanswered_on_failure("the catalog cannot be changed now"):
+            self._transactions.ledger.settle()
         if (answer := self._transactions.finished(attempt)) is not None:
             with unanswered_on_failure("the change has taken effect, but not every shard confirms it"):
                 self._transactions.commit_on_shards(patience_of(attempt))

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Protocol
 
+from embedps._core.errors import Unavailable
 from embedps.v1.control_pb2 import Work
 from embedps.v1.coordinator_pb2 import Attempt
 from embedps.v1.shard_pb2 import ShardStatus
@@ -9,17 +10,22 @@ from embedps.v1.shard_pb2 import ShardStatus
 Method = Literal["Stage", "Commit", "WriteCheckpoint"]
 
 
+class PrimaryChanged(Unavailable):
+    """A shard's former primary may go on writing the same files as the new one would."""
+
+
 class Shards(Protocol):
     # Grows whenever a shard is seen to move checkpoint bytes.
     progress: int
 
     def statuses(self) -> list[ShardStatus | None]:
-        """None for a shard that does not answer."""
+        """By seat. None for a replica that does not answer."""
 
     def call(self, method: Method, request: Any, patience: float) -> Work:
         """The sum of every shard's answer, or one shard's error. The others may have done the work.
 
         It raises `Unavailable` once some have not answered, and none has advanced for `patience` seconds.
+        A change goes on at a shard's new primary, and "WriteCheckpoint" raises `PrimaryChanged`.
         """
 
 

@@ -2,15 +2,14 @@
 
 import contextlib
 import copy
-import threading
 
-from embedps._core.errors import DataLoss, Error, NotFound, Unavailable
+from embedps._core.errors import CapacityExceeded, DataLoss, Error, NotFound, Unavailable
 from embedps.v1.control_pb2 import Change
 from embedps.v1.coordinator_pb2 import Attempt, Operation
 from embedps.v1.storage_pb2 import Catalog
 from embedps_server.config import CoordinatorConfig
-from embedps_server.coordinator.catalog import CatalogFile
 from embedps_server.coordinator.edit import CatalogEdit
+from embedps_server.coordinator.ledger import Ledger
 from embedps_server.coordinator.shards import Shards, patience_of
 from embedps_server.machine.machine import Machine
 from embedps_server.rpc.hosting import unanswered_on_failure
@@ -24,39 +23,45 @@ _ABORT_SECONDS = 2.0
 
 
 class Transactions:
-    """Any thread may read `catalog`, which is replaced and never edited. Only one may change it."""
+    """Any thread may read `catalog`. Only one may change its tables."""
 
-    def __init__(self, config: CoordinatorConfig, shards: Shards, machine: Machine) -> None:
-        self._config, self._shards, self._random = config, shards, machine.random
-        self._file = CatalogFile(config.folder, machine)
-        self._catalog = self._file.recover(len(config.shards), config.durability)
-        self._founding = threading.Lock()
+    def __init__(self, config: CoordinatorConfig, ledger: Ledger, shards: Shards, machine: Machine) -> None:
+        self._config, self.ledger, self._shards, self._random = config, ledger, shards, machine.random
 
     @property
     def catalog(self) -> Catalog:
-        return self._catalog or self._found_cluster()
+        return self.ledger.catalog or self._found_cluster()
 
     def _found_cluster(self) -> Catalog:
         """A new cluster, once it is sure that the shards do not hold an old one."""
-        statuses = self._shards.statuses()
-        with self._founding:
-            if self._catalog is not None:
-                return self._catalog
-            if any(status is not None and status.cluster for status in statuses):
-                raise DataLoss(f"{self._file.path} is missing, but the shards hold tables")
-            if absent := [index for index, status in enumerate(statuses) if status is None]:
-                raise Unavailable(f"the cluster is starting and waits for shards {absent}")
-            first = Change(cluster=self._random.getrandbits(64), shards=len(statuses))
-            self._write(catalog := Catalog(latest=first, durable=self._config.durability != "none"))
+        config, statuses = self._config, self._shards.statuses()
+        if (catalog := self.ledger.catalog) is not None:
             return catalog
+        if any(status is not None and status.cluster for status in statuses):
+            raise DataLoss(
+                f"{self.ledger.store.name} is missing, but the shards hold tables: "
+                "put it back, or run psctl catalog rebuild"
+            )
+        if absent := {seat % config.shard_count for seat, status in enumerate(statuses) if status is None}:
+            raise Unavailable(f"the cluster is starting and waits for shards {sorted(absent)}")
+        first = Change(cluster=self._random.getrandbits(64), shards=config.shard_count)
+        return self.ledger.found(Catalog(latest=first, durable=config.durability != "none"))
 
-    def _write(self, catalog: Catalog) -> None:
-        self._file.write(catalog)
-        self._catalog = catalog
+    def _write(self, catalog: Catalog, must_store: bool = True) -> None:
+        def take_tables(latest: Catalog) -> None:
+            """Shards may have failed over meanwhile."""
+            groups = list(map(copy.deepcopy, latest.groups))
+            latest.CopyFrom(catalog)
+            del latest.groups[:]
+            latest.groups.extend(groups)
+
+        self.ledger.update(take_tables, must_store)
 
     def keep_room(self) -> None:
         """For a folder that had no room for it earlier, or that an older release wrote."""
-        self._file.reserve_if_possible(self.catalog)
+        catalog = self.catalog
+        with contextlib.suppress(OSError, MemoryError, CapacityExceeded):
+            self.ledger.reserve(catalog)
 
     def finished(self, attempt: Attempt) -> Operation | None:
         """The answer to an attempt that took effect."""
@@ -82,7 +87,7 @@ class Transactions:
         return CatalogEdit(self.catalog, self._random.getrandbits(64))
 
     def commit(self, edit: CatalogEdit, attempt: Attempt, result: Operation) -> Operation:
-        """`Unanswered` means that the change took effect. After any other error, nothing has changed."""
+        """After `Unanswered` the change may have taken effect. After any other error, nothing has changed."""
         patience, before = patience_of(attempt), self.catalog.latest.tables
         result.tables.extend(edit.changed)
         catalog = self._with_answer(attempt, result)
@@ -91,7 +96,7 @@ class Transactions:
         catalog.latest.tables.extend(edit.tables[name] for name in sorted(edit.tables))
         # Only what gives a full disk room may use up what is kept for that.
         if not edit.frees_rows:
-            self._file.reserve(catalog)
+            self.ledger.reserve(catalog)
         self.commit_on_shards(patience)
         staged, answer = copy.deepcopy(catalog.latest), catalog.finished[-1].result
         staged.before.extend(before)
@@ -111,10 +116,7 @@ class Transactions:
 
     def remember(self, attempt: Attempt, result: Operation) -> None:
         """Keep the answer to what changes no table: in memory, and on the disk if it takes it."""
-        catalog = self._with_answer(attempt, result)
-        with contextlib.suppress(OSError):
-            self._file.write(catalog)
-        self._catalog = catalog
+        self._write(self._with_answer(attempt, result), must_store=False)
 
     def _with_answer(self, attempt: Attempt, result: Operation) -> Catalog:
         catalog = copy.deepcopy(self.catalog)

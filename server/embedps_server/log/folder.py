@@ -18,9 +18,15 @@ class ShardFolder:
     def __init__(self, disk: Disk, path: Path) -> None:
         self.disk, self.path = disk, path
         self.reserve, self.spares = path / "reserve", Spares(disk)
+        self.life = path / "life"
+        # For each that is reading records back, the first journal that it still needs.
+        self.readers: dict[object, int] = {}
 
     def file(self, kind: str, number: int) -> Path:
         return self.path / f"{kind}-{number:08}"
+
+    def number_of(self, file: Path) -> int:
+        return int(file.name.partition("-")[2])
 
     def numbers(self, kind: str) -> list[int]:
         names = [name.partition("-") for name in self.disk.children(self.path)]
@@ -35,6 +41,8 @@ class ShardFolder:
     def replaced_by(self, snapshot: int, revision: int) -> list[Path]:
         """The files that this snapshot, of the state at this revision, makes needless."""
         first_needed = {JOURNAL: snapshot, SNAPSHOT: snapshot, RESTORE: revision + 1}
+        if needed := list(self.readers.values()):
+            first_needed |= {JOURNAL: min(snapshot, *needed), RESTORE: 0}
         return [
             self.file(kind, number)
             for kind, first in first_needed.items()

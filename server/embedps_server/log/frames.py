@@ -31,6 +31,16 @@ class Frame(NamedTuple):
     kind: int
     message: bytes
     data: Bytes
+    # Of the message and the data, wherever they lie.
+    checksum: int
+
+    @classmethod
+    def of(cls, kind: int, message: bytes = b"", data: Bytes = NO_DATA) -> "Frame":
+        return cls(kind, message, data, checksum(data.data, checksum(message)))
+
+    @property
+    def size(self) -> int:
+        return HEADER_BYTES + len(self.message) + len(self.data)
 
 
 class Torn(DataLoss):
@@ -45,10 +55,9 @@ def seal_of(header: bytes) -> int:
     return _SEAL.unpack_from(header, HEADER_BYTES - _SEAL.size)[0]
 
 
-def frame_header(kind: int, message: bytes, data: Bytes, seed: int) -> bytes:
+def frame_header(frame: Frame, seed: int) -> bytes:
     """`seed` stands for the frame's place, so that it is valid only where it was written."""
-    content = checksum(data.data, checksum(message))
-    return sealed(_FRAME_HEADER.pack(kind, len(message), len(data), content), seed)
+    return sealed(_FRAME_HEADER.pack(frame.kind, len(frame.message), len(frame.data), frame.checksum), seed)
 
 
 class FrameWriter:
@@ -64,9 +73,12 @@ class FrameWriter:
         self.size = max(self.size, HEADER_BYTES)
 
     def append(self, kind: int, message: bytes = b"", data: Bytes = NO_DATA) -> None:
+        self.write(Frame.of(kind, message, data))
+
+    def write(self, frame: Frame) -> None:
         self.uncache_beyond(CACHE_WINDOW_BYTES)
-        self._disk.write(self.fd, [frame_header(kind, message, data, self.size), message, data], self.size)
-        self.size += HEADER_BYTES + len(message) + len(data)
+        self._disk.write(self.fd, [frame_header(frame, self.size), frame.message, frame.data], self.size)
+        self.size += frame.size
 
     def uncache_beyond(self, cached_bytes: int, sync: bool = False) -> None:
         if self.size - self._cached_from >= cached_bytes:
@@ -140,12 +152,12 @@ class FrameReader:
         message, data = self._stream.read(message_size), np.empty(data_size, np.uint8)
         if len(message) < message_size or (data_size and self._stream.readinto(data) < data_size):
             raise self.torn()
-        if checksum(data.data, checksum(message)) != expected:
+        if (frame := Frame.of(kind, message, data)).checksum != expected:
             raise self.damaged("a record's checksum does not match")
         self.offset += HEADER_BYTES + message_size + data_size
         if self.chained_seed is not None:
             self.chained_seed = seal_of(header)
-        return Frame(kind, message, data)
+        return frame
 
     def expect(self, kind: int) -> Frame:
         frame = self.next()

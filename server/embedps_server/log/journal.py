@@ -5,13 +5,14 @@ import errno
 import threading
 
 from embedps._core.errors import DataLoss
-from embedps._core.jit import Bytes
+from embedps.v1.replication_pb2 import TermStart
 from embedps_server.log import spares
 from embedps_server.log.folder import JOURNAL, ShardFolder
-from embedps_server.log.frames import NO_DATA, VERSION, FrameWriter
+from embedps_server.log.frames import VERSION, Frame, FrameWriter
 from embedps_server.log.journal_file import JournalEnd, JournalWriter
-from embedps_server.log.kinds import CONTINUED, JOURNAL_FILE
+from embedps_server.log.kinds import CONTINUED, JOURNAL_FILE, TERM
 from embedps_server.machine.machine import Machine
+from embedps_server.replication.history import History
 
 # Replaying even the smallest record takes as long as this many bytes, and counts as them.
 LEAST_RECORD_BYTES = 64 << 10
@@ -19,6 +20,10 @@ LEAST_RECORD_BYTES = 64 << 10
 
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def history_with(history: History, frame: Frame) -> History:
+    return history.with_record(TermStart.FromString(frame.message) if frame.kind == TERM else None)
 
 
 class Journal:
@@ -30,12 +35,17 @@ class Journal:
         self.number, self._version = 0, VERSION
         # Why no record can be kept any more. It holds even if the file is put back.
         self.loss = ""
+        self.history = History()
+        # By the number of each file that is still there, the index of the record before it.
+        self.bases: dict[int, int] = {}
         # Counts of records. The lock is held through an fsync, and to change the writer.
         self._appended = self._synced = 0
         self._syncing = threading.Lock()
 
-    def resume(self, end: JournalEnd) -> None:
+    def resume(self, end: JournalEnd, history: History, bases: dict[int, int]) -> None:
+        """Go on from `end`, and drop whatever lies behind it."""
         folder, disk = self._folder, self._disk
+        self.history, self.bases = history, bases
         if later := [number for number in folder.numbers(JOURNAL) if number > end.number]:
             # For good, or another power loss could join them to the records that follow now.
             for number in later:
@@ -45,7 +55,12 @@ class Journal:
         fd = disk.create(path, overwrite=True)
         self.number, self._version = end.number, end.version
         if end.version == VERSION:
-            self._writer = JournalWriter(disk, path, fd, end)
+            self._writer = writer = JournalWriter(
+                disk, path, fd, end._replace(synced=min(end.synced, end.offset))
+            )
+            if end.is_cut:
+                writer.write_mark()
+                disk.sync(fd)
         else:
             self._writer = FrameWriter(disk, path, fd, end.offset)
         disk.truncate(fd, end.offset)
@@ -64,19 +79,21 @@ class Journal:
         if self.loss:
             raise DataLoss(self.loss)
 
-    def append(self, kind: int, message: bytes, data: Bytes = NO_DATA) -> None:
+    def append(self, frame: Frame) -> None:
         """`sync` must follow before anyone hears of it."""
         assert self._writer is not None
         # A file is replayed by the rules of its version.
         if self._version != VERSION or self._writer.size >= spares.JOURNAL_FILE_BYTES:
             self.rotate()
-        self._append(self._writer, kind, message, data)
+        history = history_with(self.history, frame)
+        self._append(self._writer, frame)
+        self.history = history
         self._appended += 1
 
-    def _append(self, writer: FrameWriter, kind: int, message: bytes, data: Bytes) -> None:
+    def _append(self, writer: FrameWriter, frame: Frame) -> None:
         size = writer.size
         try:
-            writer.append(kind, message, data)
+            writer.write(frame)
         except Exception:
             try:
                 self._disk.truncate(writer.fd, size)
@@ -108,7 +125,7 @@ class Journal:
             old = self._writer
             try:
                 if old is not None:
-                    self._append(old, CONTINUED, b"", NO_DATA)
+                    self._append(old, Frame.of(CONTINUED))
             except BaseException:
                 writer.close()
                 raise
@@ -120,6 +137,7 @@ class Journal:
             except Exception as error:
                 self._machine.halt(f"cannot go on in {writer.path}: {error!r}")
             self._writer, self.number, self._version = writer, self.number + 1, VERSION
+        self.bases[self.number] = self.history.end
         if old is not None:
             old.close()
 
@@ -152,7 +170,7 @@ class Journal:
             if self._synced < self._appended:
                 self._sync_now()
             writer, self._writer = self._writer, None
-        self.number, self.loss = 0, ""
+        self.number, self.loss, self.history, self.bases = 0, "", History(), {}
         self._folder.spares.trim_to(0)
         if writer is not None:
             writer.close()

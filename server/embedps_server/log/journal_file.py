@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from embedps._core.errors import DataLoss
-from embedps._core.jit import Bytes
 from embedps_server.log.frames import (
     HEADER_BYTES,
-    NO_DATA,
     Frame,
     FrameReader,
     FrameWriter,
@@ -51,6 +49,8 @@ class JournalEnd(NamedTuple):
     seed: int = 0
     first_seed: int = 0
     synced: int = 0
+    # Whether whole records follow, which are to go.
+    is_cut: bool = False
 
 
 class JournalWriter(FrameWriter):
@@ -62,10 +62,10 @@ class JournalWriter(FrameWriter):
         self._end, self._seed, self._synced, self._length = end, end.seed, end.synced, length
         self._marking = threading.Lock()
 
-    def append(self, kind: int, message: bytes = b"", data: Bytes = NO_DATA) -> None:
-        header = frame_header(kind, message, data, self._seed)
-        pieces: list[Any] = [header, message, data]
-        stop = self.size + HEADER_BYTES + len(message) + len(data)
+    def write(self, frame: Frame) -> None:
+        header = frame_header(frame, self._seed)
+        pieces: list[Any] = [header, frame.message, frame.data]
+        stop = self.size + frame.size
         if stop < self._length and (stop - 1) // PAGESIZE > (self.size - 1) // PAGESIZE:
             # Or the kernel would first read the rest of that page, if it has not kept it.
             pieces.append(_ZEROS[: -stop % PAGESIZE])
@@ -112,6 +112,11 @@ class JournalReader(FrameReader):
         """After the last record that was read."""
         mark, seed = self._mark, self.chained_seed or 0
         return JournalEnd(self._number, self.version, self.offset, seed, mark.first_seed, mark.synced)
+
+    def go_to(self, place: JournalEnd) -> None:
+        """The `end` of an earlier reader of this file."""
+        self._stream.seek(place.offset)
+        self.offset, self.chained_seed = place.offset, place.seed
 
     @property
     def unsynced_bytes_lost(self) -> int:

@@ -28,9 +28,13 @@ def write_restored(
     folder.disk.sync_path(folder.path)
 
 
+def restored_count(change: Change) -> int:
+    """How many tables the change's file has. With none, there is no file."""
+    return sum(key not in change.unreadable for key in change.restore.positions)
+
+
 def read_restored(folder: ShardFolder, change: Change, home: Home) -> dict[int, Table]:
-    count = len(change.restore.positions) - len(change.unreadable)
-    if not count:
+    if not (count := restored_count(change)):
         return {}
     with open_file(folder.disk, folder.file(RESTORE, change.revision), RESTORE_FILE, change.id) as reader:
         return load_exact(reader, count, home)

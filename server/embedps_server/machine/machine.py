@@ -1,13 +1,17 @@
-"""All that a shard or a coordinator gets from outside, but for the network."""
+"""All that a shard or a coordinator gets from outside, but for the calls that it serves."""
 
 import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random, SystemRandom
 from typing import NoReturn
 
+import grpc
+
 from embedps._core.clock import Clock
+from embedps._wire.channel import open_channel
 from embedps_server.machine.disk import Disk
 from embedps_server.machine.threads import Threads
 
@@ -27,3 +31,5 @@ class Machine:
     threads: Threads = field(default_factory=Threads)
     # For when memory and disk may disagree: only a restart and a replay give the right state.
     halt: Callable[[str], NoReturn] = _end_process
+    # Given an address, and with TLS what to trust.
+    open_channel: Callable[[str, Path | None], grpc.Channel] = open_channel

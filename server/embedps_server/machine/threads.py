@@ -20,6 +20,10 @@ class Threads:
     def __init__(self) -> None:
         self._changed = threading.Condition()
 
+    def apart(self) -> "Threads":
+        """Others, for work that waits often: `wake` reaches only the waiters of its own."""
+        return Threads()
+
     def start(self, name: str, steps: Steps) -> None:
         """Run `steps` beside the caller."""
         threading.Thread(target=self.run, args=(steps,), name=f"embedps-{name}", daemon=True).start()

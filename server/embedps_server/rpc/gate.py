@@ -20,7 +20,9 @@ _STATUS_METHODS = {
     "embedps.v1.Coordinator.GetCluster",
     "embedps.v1.Coordinator.ListTables",
 }
-_STATUS_PATHS = {"/" + "/".join(name.rsplit(".", 1)) for name in _STATUS_METHODS}
+# Its silence is taken for death, so not even a status may hold it up.
+_POLL_METHOD = "embedps.v1.Replica.Poll"
+_STATUS_PATHS = {"/" + "/".join(name.rsplit(".", 1)) for name in (*_STATUS_METHODS, _POLL_METHOD)}
 _SIDE_THREADS = 4
 
 
@@ -69,6 +71,7 @@ class Gate(grpc.ServerInterceptor):
         self._max_in_flight = max_in_flight
         self.pool = _CountingPool(threads)
         self._status_pool = ThreadPoolExecutor(_SIDE_THREADS, "embedps-status")
+        self._poll_pool = ThreadPoolExecutor(_SIDE_THREADS, "embedps-poll")
         # For what needs no token. It is apart, so that such calls cannot hold up the status.
         self._open_pool = ThreadPoolExecutor(_SIDE_THREADS, "embedps-health")
         self._wrong_token: Any = grpc.stream_stream_rpc_method_handler(self.at_once(_refuse_token))
@@ -80,6 +83,8 @@ class Gate(grpc.ServerInterceptor):
         return _on_pool(self._open_pool, behavior)
 
     def route(self, method: str, behavior: Callable[..., Any]) -> Callable[..., Any]:
+        if method == _POLL_METHOD:
+            return _on_pool(self._poll_pool, behavior)
         return _on_pool(self._status_pool, behavior) if method in _STATUS_METHODS else behavior
 
     def intercept_service(self, continuation: Callable[..., Any], details: Any) -> Any:

@@ -98,7 +98,8 @@ def _fail(context: Any, failure: Exception) -> NoReturn:
     raise AssertionError("abort raises")
 
 
-def _handler(descriptor: MethodDescriptor, method: Callable[..., Any], gate: Gate) -> Any:
+def behavior_of(descriptor: MethodDescriptor, method: Callable[..., Any]) -> Callable[..., Any]:
+    """What gRPC calls: bytes in and out, and errors as statuses."""
     request_type = GetMessageClass(descriptor.input_type)
     own_bytes = getattr(method, "takes_bytes", False)
 
@@ -120,9 +121,14 @@ def _handler(descriptor: MethodDescriptor, method: Callable[..., Any], gate: Gat
         except Exception as failure:
             _fail(context, failure)
 
+    return stream if descriptor.client_streaming else unary
+
+
+def _handler(descriptor: MethodDescriptor, method: Callable[..., Any], gate: Gate) -> Any:
+    behavior = behavior_of(descriptor, method)
     if descriptor.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(stream)
-    return grpc.unary_unary_rpc_method_handler(gate.route(descriptor.full_name, unary))
+        return grpc.stream_stream_rpc_method_handler(behavior)
+    return grpc.unary_unary_rpc_method_handler(gate.route(descriptor.full_name, behavior))
 
 
 class Host:

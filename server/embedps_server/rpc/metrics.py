@@ -1,6 +1,6 @@
 """Prometheus metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,18 @@ def _family(
     return family
 
 
+def labelled(
+    name: str, meaning: str, labels: list[str], samples: list[tuple[list[str], float]], counts: bool = False
+) -> Metric:
+    return _family(CounterMetricFamily if counts else GaugeMetricFamily, name, meaning, labels, samples)
+
+
+def with_label(families: Iterable[Metric], name: str, value: str) -> Iterator[Metric]:
+    for family in families:
+        family.samples = [sample._replace(labels={**sample.labels, name: value}) for sample in family.samples]
+        yield family
+
+
 def gauge(name: str, meaning: str, value: float) -> Metric:
     return _family(GaugeMetricFamily, name, meaning, [], [([], value)])
 
@@ -118,9 +130,7 @@ def shard_metrics(status: ShardStatus, calls: CallMetrics, capacities: dict[int,
 
 def process_metrics(process: str) -> Iterator[Metric]:
     """CPU time, memory and the like, for a page that several processes share."""
-    for family in ProcessCollector(registry=None).collect():
-        family.samples = [sample._replace(labels={"process": process}) for sample in family.samples]
-        yield family
+    return with_label(ProcessCollector(registry=None).collect(), "process", process)
 
 
 @dataclass(eq=False)

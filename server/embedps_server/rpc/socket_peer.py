@@ -19,7 +19,9 @@ from embedps_server.rpc.message_room import MessageRoom
 ROOM = 0
 # The limit leaves room for what describes the data.
 _MOST_BYTES = MAX_SOCKET_MESSAGE_BYTES + (1 << 20)
-_METHODS = {code: method for method, code in CODES.items()}
+# Between replicas; see replication.proto.
+SHIP, SHIP_CODE = "Ship", 64
+_METHODS = {code: method for method, code in CODES.items()} | {SHIP_CODE: SHIP}
 _KEY_SECONDS = 10.0
 # A message that others are waiting behind must move at this rate, after this long.
 _GRACE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 1.0, 20e6

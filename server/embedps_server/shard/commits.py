@@ -45,6 +45,12 @@ class Commits:
                 return Work()
             self._staging.adopt(prepared)
             state = prepared.state
+        if (
+            state.cluster == change.cluster
+            and state.revision < change.revision - 1
+            and self._config.replicas > 1
+        ):
+            self._leap(state, change)
         if state.cluster == change.cluster and state.revision < change.revision:
             try:
                 check_revision(self._config, state, change, change.revision - 1)
@@ -64,6 +70,24 @@ class Commits:
             self._storage.forget_restored(after_revision=change.revision)
         self._staging.unstage()
         return Work()
+
+    def _leap(self, state: ShardState, latest: Change) -> None:
+        """A replica that an operator promoted has missed changes. It keeps the tables that it has rows of."""
+        change = Change(
+            cluster=latest.cluster,
+            shards=latest.shards,
+            revision=latest.revision,
+            id=latest.id,
+            tables=latest.tables,
+        )
+        for info in latest.tables:
+            table = state.tables.get(info.incarnation)
+            if table is None or table.info.restores != info.restores:
+                change.unreadable[info.incarnation] = "a replica that did not have it was promoted"
+        self._staging.unstage()
+        with self._guarded.locked():
+            prepared = CatalogChange.decided(state, change, {})
+        self._threads.run(self._apply(state, prepared))
 
     def _lose_state(self, error: DataLoss) -> None:
         """It has missed changes that the catalog no longer describes."""

@@ -70,7 +70,11 @@ class Expiry:
 
     def _tables(self) -> list[Table]:
         state = self._guarded.state
-        return [table for table in state.tables.values() if table.spec.ttl] if state else []
+        return (
+            [table for table in state.tables.values() if table.spec.ttl]
+            if state and self._guarded.leads
+            else []
+        )
 
     def start(self) -> None:
         self.watch_tables()
@@ -110,6 +114,11 @@ class Expiry:
     def watch_tables(self) -> None:
         """Start the time of new ones, and forget those that are gone."""
         self._stopwatches = {_key(table): self._stopwatch(table) for table in self._tables()}
+
+    def restart_time(self) -> None:
+        """For a new primary: the time until now is in its predecessor's records, or does not count."""
+        self._stopwatches = {}
+        self.watch_tables()
 
     def record_time(self) -> None:
         """Before a catalog change, a checkpoint and a stop, each of which would lose it."""

@@ -12,14 +12,15 @@ from embedps._core.jit import Bytes
 from embedps.v1.control_pb2 import Change
 from embedps_server.config import ShardConfig
 from embedps_server.log.folder import JOURNAL, RESTORE, SNAPSHOT, ShardFolder
-from embedps_server.log.frames import NO_DATA, FrameWriter, Progress
+from embedps_server.log.frames import NO_DATA, Frame, FrameWriter, Progress
 from embedps_server.log.journal import LEAST_RECORD_BYTES, Journal, is_disk_full
-from embedps_server.log.kinds import EXPIRE, REGISTER
+from embedps_server.log.kinds import DIGEST, EXPIRE, REGISTER, TERM
 from embedps_server.log.recovery import recover
 from embedps_server.log.reserve import Reserve
 from embedps_server.log.restores import read_restored, write_restored
 from embedps_server.log.snapshot import begin_snapshot
 from embedps_server.machine.machine import Machine
+from embedps_server.replication.history import History
 from embedps_server.shard.captures import Captures
 from embedps_server.shard.guarded_state import GuardedState
 from embedps_server.shard.snapshot_writer import SnapshotWriter
@@ -42,12 +43,12 @@ class FolderStorage(Storage):
         self, config: ShardConfig, guarded: GuardedState, captures: Captures, machine: Machine
     ) -> None:
         self._config, self._guarded, self._captures, self._machine = config, guarded, captures, machine
-        self._folder = folder = ShardFolder(machine.disk, config.folder)
+        self.folder = folder = ShardFolder(machine.disk, config.folder)
         self._journal = journal = Journal(folder, config.durability == "fsync", machine)
         self._reserve = reserve = Reserve(folder)
         # From a refusal until an ordinary record fits again.
         self._disk_is_full = False
-        self._write_error, self._only_small_refused = "", False
+        self.write_error, self._only_small_refused = "", False
         self.snapshots = Snapshots(
             guarded,
             captures,
@@ -61,16 +62,20 @@ class FolderStorage(Storage):
 
     @property
     def problem(self) -> str:
-        return self._write_error or self.snapshots.failure
+        return self.write_error or self.snapshots.failure
 
     @property
     def lag(self) -> float:
         return self.snapshots.lag
 
-    def recover(self) -> ShardState:
-        config, folder = self._config, self._folder
+    @property
+    def history(self) -> History:
+        return self._journal.history
+
+    def recover(self, up_to: int | None = None) -> ShardState:
+        config, folder = self._config, self.folder
         try:
-            found = recover(folder, self._machine.random)
+            found = recover(folder, self._machine.random, up_to)
         except DataLoss as error:
             if folder.files(SNAPSHOT, JOURNAL):
                 _log.error("shard %d cannot recover: %s", config.index, error)
@@ -84,7 +89,12 @@ class FolderStorage(Storage):
                 f"not {config.index} of {config.shards}. To change the number of shards, "
                 "take a checkpoint, start a cluster on a new data folder, and restore."
             )
-        self._journal.resume(found.end)
+        if (replicas := max((start.replicas for start in found.history.starts), default=1)) > config.replicas:
+            # One of those that are left out may be the only one in step.
+            raise InvalidArgument(
+                f"{config.folder} is one of {replicas} replicas: start with --replicas {replicas}"
+            )
+        self._journal.resume(found.end, found.history, found.bases)
         folder.remove_drafts()
         if replaced := folder.replaced_by(found.snapshot, found.snapshot_revision):
             # The process that wrote the snapshot may have died before its name was on disk.
@@ -106,17 +116,20 @@ class FolderStorage(Storage):
     def start(self) -> None:
         self.snapshots.start()
 
-    def begin_afresh(self, state: ShardState) -> None:
+    def wait_for_snapshot(self) -> None:
         self.snapshots.wait_for_writer()
+
+    def begin_afresh(self, state: ShardState) -> None:
+        self.wait_for_snapshot()
         with self._guarded.locked():
             self._guarded.check_open()
             self._reserve.making_way(partial(self._write_first_files, state))
             self._reserve.recount()
             self.snapshots.backlog = self.snapshots.peak_bytes = 0
-            self._write_error = ""
+            self.write_error = ""
 
     def _write_first_files(self, state: ShardState) -> None:
-        folder, disk = self._folder, self._folder.disk
+        folder, disk = self.folder, self.folder.disk
         self._journal.close()
         disk.make_folder(folder.path)
         folder.set_aside(self._machine.random)
@@ -124,7 +137,7 @@ class FolderStorage(Storage):
         try:
             self._journal.rotate()
             with closing(FrameWriter(disk, draft, disk.create(draft))) as writer:
-                begin_snapshot(writer, 1, state)
+                begin_snapshot(writer, 1, state, History())
             disk.sync_path(folder.file(JOURNAL, 1))
             disk.publish(draft, folder.file(SNAPSHOT, 1))
         except Exception:
@@ -136,7 +149,7 @@ class FolderStorage(Storage):
         try:
             self._journal.check_present()
         except DataLoss as error:
-            self._write_error = str(error)
+            self.write_error = str(error)
             raise
 
     def hold_room(self, state_bytes: int, for_call: bool = True) -> None:
@@ -151,36 +164,41 @@ class FolderStorage(Storage):
             self._reserve.trim_to(state_bytes)
 
     def drop_spares(self) -> bool:
-        return self._folder.spares.trim_to(0)
+        return self.folder.spares.trim_to(0)
 
     def append(self, kind: int, message: Any, data: Bytes = NO_DATA, must_fit: bool = False) -> None:
+        self.append_frame(frame := Frame.of(kind, message.SerializeToString(), data), must_fit)
+        if self._guarded.lead is not None:
+            self._guarded.lead.appended(frame)
+
+    def append_frame(self, frame: Frame, must_fit: bool) -> None:
         self.check_present()
-        raw, is_small = message.SerializeToString(), kind in (REGISTER, EXPIRE)
+        size, is_small = len(frame.message) + len(frame.data), frame.kind in (REGISTER, EXPIRE, TERM, DIGEST)
         try:
             if must_fit:
-                self._reserve.making_way(partial(self._journal.append, kind, raw, data), len(raw) + len(data))
+                self._reserve.making_way(partial(self._journal.append, frame), size)
             else:
-                self._journal.append(kind, raw, data)
+                self._journal.append(frame)
                 self._disk_is_full = False
         except OSError as error:
-            what = f"cannot write {self._folder.file(JOURNAL, self._journal.number)}"
+            what = f"cannot write {self.folder.file(JOURNAL, self._journal.number)}"
             self._refuse(what, error, is_small=is_small)
         # Room for a small record proves nothing if a call was refused.
         if not is_small or self._only_small_refused:
-            self._write_error = ""
-        self.snapshots.backlog += max(len(raw) + len(data), LEAST_RECORD_BYTES)
+            self.write_error = ""
+        self.snapshots.backlog += max(size, LEAST_RECORD_BYTES)
 
     def _refuse(self, what: str, error: OSError, is_problem: bool = True, is_small: bool = False) -> NoReturn:
         why = f"{what}: {error.strerror}"
         if is_problem:
-            if not self._write_error:
+            if not self.write_error:
                 _log.error("refusing changes: %s", why)
-            self._only_small_refused = is_small and (self._only_small_refused or not self._write_error)
-            self._write_error = why
+            self._only_small_refused = is_small and (self._only_small_refused or not self.write_error)
+            self.write_error = why
         state, self._disk_is_full = self._guarded.state, is_disk_full(error)
         made_room = self._disk_is_full and self.drop_spares()
         if self._disk_is_full and not made_room and state is not None and self.snapshots.idle:
-            folder, size = self._folder, state.bytes
+            folder, size = self.folder, state.bytes
             gain = folder.bytes(JOURNAL) + max(folder.bytes(SNAPSHOT, RESTORE) - size, 0)
             if gain >= max(size // _GAIN_SHARE, _LEAST_GAIN_BYTES):
                 self.snapshots.request()
@@ -201,17 +219,17 @@ class FolderStorage(Storage):
             with self._guarded.locked():
                 self._guarded.check_open()
                 capture = self._captures.begin(list(tables.values()), cleanup)
-            write_restored(self._folder, change, capture.headers, self._captures.pieces(capture), progress)
+            write_restored(self.folder, change, capture.headers, self._captures.pieces(capture), progress)
         with self._guarded.locked():
             self._reserve.recount()
-            self.snapshots.backlog += self._folder.disk.size(self._folder.file(RESTORE, change.revision))
+            self.snapshots.backlog += self.folder.disk.size(self.folder.file(RESTORE, change.revision))
 
     def kept_restored(self, change: Change, home: Home) -> dict[int, Table]:
-        return read_restored(self._folder, change, home)
+        return read_restored(self.folder, change, home)
 
     def forget_restored(self, after_revision: int) -> None:
-        for path in self._folder.restores_after(after_revision):
-            self._folder.disk.remove(path)
+        for path in self.folder.restores_after(after_revision):
+            self.folder.disk.remove(path)
             with self._guarded.locked():
                 self._reserve.recount()
 
@@ -221,6 +239,6 @@ class FolderStorage(Storage):
             if snapshot and (self.snapshots.backlog or self._journal.loss):
                 self._machine.threads.run(self.snapshots.take())
         except Exception as error:
-            _log.error("no last snapshot in %s, so the journal stays: %r", self._folder.path, error)
+            _log.error("no last snapshot in %s, so the journal stays: %r", self.folder.path, error)
         finally:
             self._journal.close()

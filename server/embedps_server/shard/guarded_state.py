@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from embedps._core.errors import DataLoss, Unavailable
 from embedps_server.machine.machine import Machine
+from embedps_server.shard.lead import Lead
 from embedps_server.store.state import ShardState
 
 _log = logging.getLogger("embedps")
@@ -16,7 +17,7 @@ _log = logging.getLogger("embedps")
 class GuardedState:
     """Nothing holds the lock while it waits for other work, and nothing that `Threads.wait` asks takes it."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, lead: Lead | None, machine: Machine) -> None:
         self._halt = machine.halt
         self._lock = threading.Lock()
         # The rest of the last call, if it has been applied only as far as its reply needed.
@@ -27,6 +28,8 @@ class GuardedState:
         # Whether a journalled change is still filling its clones, so that the state is behind the journal.
         self.cloning = False
         self.closed = False
+        # Of the last term that this replica led. It is replaced under the lock, but may end at any time.
+        self.lead = lead
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -69,3 +72,17 @@ class GuardedState:
         if self.state is None:
             raise DataLoss(f"the shard has lost its rows: {self.lost}; restore the tables or drop them")
         return self.state
+
+    def state_of(self, cluster: int) -> ShardState:
+        state = self.require()
+        state.check_cluster(cluster)
+        return state
+
+    @property
+    def leads(self) -> bool:
+        return self.lead is not None and not self.lead.is_over
+
+    def require_lead(self) -> Lead:
+        if (lead := self.lead) is None or lead.is_over:
+            raise Unavailable("this replica is not the shard's primary")
+        return lead

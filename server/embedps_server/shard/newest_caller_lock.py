@@ -15,6 +15,10 @@ class NewestCallerLock:
         self._newest = 0
         self._busy = False
 
+    @property
+    def is_held(self) -> bool:
+        return self._busy
+
     @contextmanager
     def held(self) -> Iterator[None]:
         with self._changed:

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from embedps_server.config import Security
 from embedps_server.rpc.access import Access, access_of, denied
 from embedps_server.rpc.hosting import THREADS, Unanswered, takes_bytes, unanswered_on_failure
 from embedps_server.rpc.metrics import CallMetrics
+from embedps_server.rpc.socket_peer import SHIP
 from embedps_server.shard.segments import Segments
 from embedps_server.shard.shard import Shard
 from embedps_server.shard.streams import Streams
@@ -30,6 +31,8 @@ T = TypeVar("T")
 
 # Chunked calls wait on their clients, so they get only some of the threads.
 MAX_CHUNKED_CALLS = THREADS // 4
+# For the backups, which say whether these counts are still the primary's.
+_STATUS_PATIENCE_SECONDS = 0.5
 _NO_REPLY = "the call was served, but its reply failed"
 
 
@@ -97,6 +100,8 @@ class RowsService:
         self._shard, self._segments, self._metrics = shard, segments, metrics
         self.streams = Streams()
         self.socket_offer, self.read_key = shard_pb2.OpenSocketReply(), b""
+        # Set on a shard that has several replicas.
+        self.receive_shipment: Callable[[Bytes], bytes] | None = None
         # The requests being assembled take about as much as the largest allowed.
         self._chunked_threads, self._chunked_bytes = _Quota(MAX_CHUNKED_CALLS), _Quota(MAX_CALL_BYTES)
 
@@ -119,7 +124,13 @@ class RowsService:
 
     def answer(self, method: str, raw: Bytes, may_change: bool) -> list[Any]:
         """A call that came on a socket."""
-        return self._serve(calls.CALLS[method], raw, may_change, MAX_SOCKET_MESSAGE_BYTES, list)
+        if method != SHIP:
+            return self._serve(calls.CALLS[method], raw, may_change, MAX_SOCKET_MESSAGE_BYTES, list)
+        if not may_change:
+            raise denied()
+        if self.receive_shipment is None:
+            raise InvalidArgument("this shard has no other replica")
+        return [self.receive_shipment(raw)]
 
     def after_answer(self) -> None:
         self._shard.finish()
@@ -190,6 +201,14 @@ class RowsService:
         return shard_pb2.OpenSocketReply(port=offer.port, greeting=offer.greeting, key=key)
 
     def GetStatus(self, request: shard_pb2.GetStatusRequest, _context: Any = None) -> shard_pb2.ShardStatus:
-        status = self._shard.status(set(request.tables))
+        tables = set(request.tables)
+        lead = None if tables == {0} else self._shard.guarded.require_lead()
+        status = self.status(tables)
+        if lead is not None and tables:
+            lead.confirm(has_appended=False, patience=_STATUS_PATIENCE_SECONDS)
+        return status
+
+    def status(self, tables: Collection[int] = ()) -> shard_pb2.ShardStatus:
+        status = self._shard.status(tables)
         status.MergeFrom(shard_pb2.ShardStatus(pid=os.getpid(), methods=self._metrics.totals()))
         return status

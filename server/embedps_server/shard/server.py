@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 from prometheus_client.core import Metric
 
-from embedps.v1 import control_pb2, shard_pb2
 from embedps_server.config import ShardConfig
 from embedps_server.log.folder import SNAPSHOT, ShardFolder
 from embedps_server.machine.machine import Machine
@@ -19,29 +17,14 @@ from embedps_server.machine.memory import (
     memory_warning,
 )
 from embedps_server.rpc.hosting import Host, Service
-from embedps_server.rpc.metrics import CallMetrics, serve_metrics, shard_metrics
+from embedps_server.rpc.metrics import serve_metrics, shard_metrics, with_label
 from embedps_server.rpc.socket_host import SocketHost
-from embedps_server.shard.rows_service import RowsService
 from embedps_server.shard.segments import Segments
-from embedps_server.shard.shard import Shard
+from embedps_server.shard.services import ShardServices
 from embedps_server.shard.streams import MAX_STREAMS
 
 # Shared memory may take this share of the memory budget, on top of it.
 _SHARED_MEMORY_SHARE = 8
-
-
-class _ControlService:
-    def __init__(self, shard: Shard) -> None:
-        self._shard = shard
-
-    def Stage(self, change: control_pb2.Change, _context: Any) -> control_pb2.Work:
-        return self._shard.stage(change)
-
-    def Commit(self, change: control_pb2.Change, _context: Any) -> control_pb2.Work:
-        return self._shard.commit(change)
-
-    def WriteCheckpoint(self, request: control_pb2.WriteCheckpointRequest, _context: Any) -> control_pb2.Work:
-        return self._shard.write_checkpoint(request)
 
 
 class ShardServer:
@@ -58,12 +41,16 @@ class ShardServer:
         if warning := loading_warning(stored) or memory_warning(budget, config.neighbours):
             logging.getLogger("embedps").warning("%s", warning)
         with ExitStack() as stack:
-            self._shard = Shard(config, budget, machine)
-            stack.callback(self._shard.close)
             segments = Segments(budget // _SHARED_MEMORY_SHARE)
             stack.callback(segments.close)
-            self._calls = CallMetrics()
-            self._rows = RowsService(self._shard, segments, self._calls, config.security)
+            services = ShardServices(config, budget, segments, machine)
+            stack.callback(services.close)
+            self._config, self._shard, self._rows, self._calls = (
+                config,
+                services.shard,
+                services.rows,
+                services.calls,
+            )
             stack.callback(serve_metrics(config.listener, self.metrics))
             # A socket is not encrypted.
             if config.security.cert_file is None:
@@ -71,21 +58,23 @@ class ShardServer:
                 stack.callback(self._sockets.stop)
                 self._rows.socket_offer, self._rows.read_key = self._sockets.offer, self._sockets.read_key
             host = Host(config.listener, config.security, MAX_STREAMS)
-            host.start(
-                [
-                    (shard_pb2.DESCRIPTOR.services_by_name["Shard"], self._rows),
-                    (control_pb2.DESCRIPTOR.services_by_name["ShardControl"], _ControlService(self._shard)),
-                    *extra_services,
-                ]
-            )
+            host.start([*services.all, *extra_services])
             stack.callback(host.stop)
             stack.callback(self._rows.streams.close)
+            stack.callback(services.resign)
             self._running = stack.pop_all()
 
     def metrics(self) -> Iterator[Metric]:
         state = self._shard.guarded.state
         capacities = {key: table.capacity for key, table in state.tables.items()} if state else {}
-        return shard_metrics(self._rows.GetStatus(shard_pb2.GetStatusRequest()), self._calls, capacities)
+        # A backup's tables would count twice in a sum.
+        status = self._rows.status(() if self._shard.guarded.leads else [0])
+        families = shard_metrics(status, self._calls, capacities)
+        return (
+            with_label(families, "replica", str(self._config.replica))
+            if self._config.replicas > 1
+            else families
+        )
 
     def stop(self) -> None:
         self._running.close()

@@ -37,7 +37,7 @@ class SnapshotWriter:
         self._folder, self._reserve, self._captures, self._machine = folder, reserve, captures, machine
         self._state, self.state_bytes, self._stored_bytes = state.copy(), state.bytes, state.stored_bytes
         reserve.making_way(journal.rotate)
-        self._number = journal.number
+        self._journal, self._number, self._history = journal, journal.number, journal.history
         self._path = folder.file(SNAPSHOT, self._number)
         self._draft = self._path.with_suffix(".tmp")
         self._capture = captures.begin(list(state.tables.values()), cleanup)
@@ -64,7 +64,7 @@ class SnapshotWriter:
     def _write(self) -> Steps:
         disk = self._machine.disk
         with closing(FrameWriter(disk, self._draft, disk.create(self._draft, overwrite=True))) as writer:
-            begin_snapshot(writer, self._number, self._state)
+            begin_snapshot(writer, self._number, self._state, self._history)
             write_headers(writer, self._capture.headers)
             for piece in self._captures.pieces(self._capture):
                 self._written += write_piece(writer, piece)
@@ -86,6 +86,7 @@ class SnapshotWriter:
         folder.spares.trim_to(most_bytes)
         for path in folder.replaced_by(self._number, self._state.revision):
             if path.name.startswith(JOURNAL):
+                self._journal.bases.pop(folder.number_of(path), None)
                 folder.spares.keep_or_remove(path, most_bytes)
             else:
                 folder.disk.remove(path)

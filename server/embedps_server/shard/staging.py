@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from embedps._core.errors import DataLoss, StorageUnavailable, Unavailable
 from embedps.v1.control_pb2 import Change, Work
-from embedps.v1.shard_pb2 import TableStatus
 from embedps_server.checkpoint.parts import Parts
 from embedps_server.config import ShardConfig
 from embedps_server.machine.machine import Machine
@@ -163,12 +162,13 @@ class Staging:
         if change.before and self._storage.durable and not repairs:
             # The operator may yet put the folder back.
             self._guarded.require()
-        config, lost = self._config, self._guarded.lost
-        state = ShardState.empty(
-            change.cluster, config.index, config.shards, change.revision - 1, self._random
+        before = Change(
+            cluster=change.cluster,
+            shards=self._config.shards,
+            revision=change.revision - 1,
+            tables=change.before,
         )
-        state.lost = {info.incarnation: TableStatus(info=info, lost=lost) for info in change.before}
-        return state
+        return ShardState.after_loss(before, self._config.index, self._guarded.lost, self._random)
 
 
 def _as_journalled(request: Change) -> Change:

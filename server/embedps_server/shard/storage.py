@@ -7,6 +7,7 @@ from embedps._core.errors import DataLoss
 from embedps._core.jit import Bytes
 from embedps.v1.control_pb2 import Change
 from embedps_server.log.frames import NO_DATA, Progress
+from embedps_server.replication.history import History
 from embedps_server.store.state import ShardState
 from embedps_server.store.table import Table
 from embedps_server.store.table_share import Home
@@ -20,6 +21,13 @@ class Storage:
 
     # Whether what is lost here can come back, by putting a folder back.
     durable = False
+    # Why the disk refused the last change, or nothing if it took it. No lock.
+    write_error = ""
+
+    @property
+    def history(self) -> History:
+        """Of the records that are kept. No lock."""
+        return History()
 
     @property
     def problem(self) -> str:
@@ -40,6 +48,9 @@ class Storage:
 
     def start(self) -> None:
         """Begin the work that goes on beside calls, once recovery is over. No lock."""
+
+    def wait_for_snapshot(self) -> None:
+        """Until none is being written. No lock."""
 
     def begin_afresh(self, state: ShardState) -> None:
         """Keep this state, which has no rows, in place of whatever was kept. No lock."""

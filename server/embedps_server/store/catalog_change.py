@@ -38,12 +38,14 @@ class CatalogChange:
                 self._lost[key] = TableStatus(info=info, lost=change.unreadable[key])
             elif source in state.lost:
                 self._lost[key] = TableStatus(info=info, lost=state.lost[source].lost)
-            elif info.revision != change.revision:
-                state.table(key)
+            elif key in state.tables and info.revision == state.tables[key].info.revision:
+                continue
             elif key in state.tables:
                 self._alterations[key] = Alteration(
                     state.table(key), TableShare(info, state.home, most_slots)
                 )
+            elif info.revision != change.revision:
+                state.table(key)
             else:
                 self._new[key] = Table(TableShare(info, state.home, most_slots))
                 if source != key:
@@ -97,3 +99,6 @@ class CatalogChange:
         keys = [info.incarnation for info in change.tables if info.incarnation not in self._lost]
         state.tables, state.lost = {key: tables[key] for key in keys}, self._lost
         state.revision, state.change = change.revision, change.id
+        state.sources = Change(
+            copies=change.copies, restore=change.restore if change.restore.shards else None
+        )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 from embedps._core.errors import DataLoss, InvalidArgument, NotFound, SpecChanged, Unavailable
+from embedps.v1.control_pb2 import Change
 from embedps.v1.shard_pb2 import Call, TableStatus
 from embedps_server.config import EPOCH
 from embedps_server.store.sessions import Sessions
@@ -27,6 +28,8 @@ class ShardState:
     # The last catalog change applied, and its id, or 0 if that is not known.
     revision: int
     change: int = 0
+    # Where that change took rows from, for a coordinator that has lost its catalog.
+    sources: Change = field(default_factory=Change)
     # Both by incarnation. They are replaced, never edited, so a status can read them without the lock.
     tables: dict[int, Table] = field(default_factory=dict)
     lost: dict[int, TableStatus] = field(default_factory=dict)
@@ -37,6 +40,14 @@ class ShardState:
     @classmethod
     def empty(cls, cluster: int, index: int, shards: int, revision: int, random: Random) -> "ShardState":
         return cls(cluster, Home(index, shards, random.getrandbits(63)), random.getrandbits(64), revision)
+
+    @classmethod
+    def after_loss(cls, latest: Change, index: int, why: str, random: Random) -> "ShardState":
+        """No rows, and every table of this change marked as lost."""
+        state = cls.empty(latest.cluster, index, latest.shards, latest.revision, random)
+        state.lost = {info.incarnation: TableStatus(info=info, lost=why) for info in latest.tables}
+        state.change = latest.id
+        return state
 
     def copy(self) -> "ShardState":
         """As it is now, but for what is inside its tables."""
@@ -51,6 +62,13 @@ class ShardState:
         """No less than a snapshot takes, but for its headers."""
         sessions = self.sessions
         return self.bytes + sessions.bytes + 32 * len(sessions.active) + 16 * len(sessions.retired)
+
+    def last_change(self) -> Change:
+        infos = [table.info for table in self.tables.values()] + [lost.info for lost in self.lost.values()]
+        change = Change(cluster=self.cluster, shards=self.home.shards, revision=self.revision, id=self.change)
+        change.tables.extend(sorted(infos, key=lambda info: info.spec.name))
+        change.MergeFrom(self.sources)
+        return change
 
     def check_cluster(self, cluster: int) -> None:
         check_same_cluster(self.cluster, cluster)

@@ -1,0 +1,78 @@
+"""Comparing the replicas of each shard."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from embedps._core.errors import DataLoss, Unavailable
+from embedps._transport.connection import Connection
+from embedps.v1.control_pb2 import DigestReply, DigestRequest
+
+_PAUSE_SECONDS = 0.05
+# A replica that has no word of a digest this long after another has it may never get any.
+_STRAGGLER_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class ShardDigest:
+    """What all the `replicas` of a shard held after the record at `position` in its log."""
+
+    index: int
+    position: int
+    digest: str
+    replicas: int
+
+
+def verify(connection: Connection) -> list[ShardDigest]:
+    connection.before_change("verify")
+    found: dict[int, ShardDigest] = {}
+    deadline, most_read = connection.deadline(), 0
+    while True:
+        request = DigestRequest(cluster=connection.open().cluster, id=connection.random_id())
+        patience = connection.deadline(_STRAGGLER_SECONDS)
+        while True:
+            shards = [shard.replicas for shard in connection.ask("Verify", request).shards]
+            for index, replicas in enumerate(shards):
+                if result := _compare(index, replicas):
+                    found.setdefault(index, result)
+            open_shards = {index: each for index, each in enumerate(shards) if index not in found}
+            if not open_shards:
+                return [found[index] for index in range(len(shards))]
+            if (read := sum(each.progress for replicas in shards for each in replicas)) > most_read:
+                deadline, most_read = connection.deadline(), read
+            if deadline.left() < 0:
+                raise Unavailable(_why_not(open_shards), tuple(open_shards), lambda: verify(connection))
+            deadline.clock.sleep(_PAUSE_SECONDS)
+            is_working = any(
+                each.index and not (each.digest or each.problem) for all_ in shards for each in all_
+            )
+            if not is_working and patience.left() < 0:
+                break
+
+
+def _compare(index: int, replicas: Sequence[DigestReply]) -> ShardDigest | None:
+    """None unless every replica has a digest, from one position. Those that have one must agree."""
+    done = {number: each for number, each in enumerate(replicas) if each.digest}
+    if len({each.index for each in done.values()}) != 1:
+        return None
+    position = next(iter(done.values())).index
+    (digest, count), *others = Counter(each.digest for each in done.values()).most_common()
+    if others:
+        odd, usual = (
+            [n for n, each in done.items() if (each.digest == digest) == side] for side in (False, True)
+        )
+        raise DataLoss(
+            f"shard {index}: replica {' and '.join(map(str, odd))} differs from replica "
+            f"{' and '.join(map(str, usual))} after record {position}"
+        )
+    return ShardDigest(index, position, digest.hex(), count) if count == len(replicas) else None
+
+
+def _why_not(shards: dict[int, Sequence[DigestReply]]) -> str:
+    causes = [
+        f"replica {number} of shard {index}: {each.problem or 'it is not in step'}"
+        for index, replicas in shards.items()
+        for number, each in enumerate(replicas)
+        if not each.digest
+    ]
+    return f"verify: no digest from {'; '.join(causes[:5]) or 'one position: the primaries keep changing'}"

@@ -1,0 +1,30 @@
+"""Rule 5: a replica is the same member only for as long as its log can have lost no record."""
+
+from typing import NamedTuple
+
+from embedps.v1 import replication_pb2
+from embedps.v1.replication_pb2 import StoredLife
+
+# In place of a boot: no acknowledged record depends on a page cache.
+ON_DISK = 0
+
+
+class Member(NamedTuple):
+    replica: int
+    life: int
+
+    @classmethod
+    def from_message(cls, message: replication_pb2.Member) -> "Member":
+        return cls(message.replica, message.life)
+
+    def to_message(self) -> replication_pb2.Member:
+        return replication_pb2.Member(replica=self.replica, life=self.life)
+
+
+def in_step(group: replication_pb2.Group) -> frozenset[Member]:
+    return frozenset(map(Member.from_message, group.in_step))
+
+
+def life_goes_on(stored: StoredLife | None, has_state: bool, boot: int) -> bool:
+    """For a process that has just recovered from its folder."""
+    return has_state and stored is not None and stored.boot in (ON_DISK, boot)

@@ -1,0 +1,1 @@
+"""The shell around `replication`, for a shard that has several replicas."""
