@@ -118,10 +118,10 @@ class Site:
 
     def shard_pids(self) -> list[int]:
         shards = self.client.status().shards
-        pids = [shard.pid for shard in shards if shard.pid is not None]
-        if len(pids) < len(shards):
+        pids = [replica.pid for shard in shards for replica in shard.replicas]
+        if None in pids:
             raise RuntimeError(f"a shard does not answer: {shards}")
-        return pids
+        return list(filter(None, pids))
 
     def table(self, workload: Workload, rows: int = 0, **options: Any) -> embedps.Table:
         """A new Adagrad table that holds `numbered_ids(0, rows)`."""

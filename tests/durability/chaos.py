@@ -1,12 +1,12 @@
 """Four trainers add whole numbers to shared rows while shards and the coordinator are killed at random.
 
-Run it as `python -m tests.durability.chaos --kills 200`.
+A fifth trains with Adam and eviction, and must end as it does undisturbed. With replicas, folders are
+deleted and processes frozen too. Run it as `python -m tests.durability.chaos --faults 300 --replicas 2`.
 """
 
 import argparse
+import hashlib
 import multiprocessing
-import os
-import signal
 import sys
 import time
 from collections import Counter
@@ -16,8 +16,9 @@ import numpy as np
 
 import embedps
 from embedps_server import LocalCluster
+from tests.durability import chaos_faults
+from tests.support.servers import Servers
 from tests.support.sums import DIM, IDS, sums_table
-from tests.support.waiting import wait_until
 
 TRANSPORTS = ("auto", "socket", "grpc", "socket")
 
@@ -54,48 +55,72 @@ def _train(address, number, seed, started, stop):
     return tally, counts
 
 
-def member_pids(client):
-    """The coordinator's, then each shard's. None for one that does not answer."""
+def _train_with_adam(address, goes_on):
+    """Gradients depend on what was read and arrive a step late, so any difference spreads."""
+    with embedps.connect(address, timeout=120) as client:
+        table = client.create_table("chaos adam", 16, 2500, optimizer=embedps.optim.Adam(0.01), admit_after=2)
+        random, seen, steps = np.random.default_rng(1), hashlib.sha256(), 0
+        previous = table.lookup([0])
+        while goes_on(steps):
+            lookup = table.lookup(random.integers(-3000, 3000, 1800))
+            result = table.push_gradient(previous, previous.embeddings - 1)
+            seen.update(lookup.embeddings.tobytes() + lookup.evicted.tobytes() + repr(result).encode())
+            previous, steps = lookup, steps + 1
+        seen.update(table.get_keys().tobytes() + table.get_values().tobytes())
+        return steps, seen.hexdigest(), table.stats().evictions
+
+
+def _train_with_adam_until(address, started, stop):
+    started.wait(120)
+    return _train_with_adam(address, lambda _steps: not stop.is_set())
+
+
+def _strike(client, faults, random, has_failed):
+    """Returns how many there were of each kind. Every process is killed once before any is twice."""
+    counts, victims = Counter(), []
     status = client.status()
-    return [status.coordinator.pid, *(shard.pid for shard in status.shards)]
+    everyone, has_replicas = len(chaos_faults.member_pids(client)), len(status.shards[0].replicas) > 1
+    while counts.total() < faults and not has_failed():
+        time.sleep(random.uniform(0.3, 1.0))
+        if has_replicas and random.random() < 0.5:
+            fault = random.choice(chaos_faults.OF_REPLICAS)
+            fault(client, random)
+            counts[fault.__name__.replace("_", " ")] += 1
+            continue
+        victims = victims or random.permutation(everyone).tolist()
+        # Sometimes two die together.
+        together = min(1 + (random.random() < 0.25), len(victims), faults - counts.total())
+        members = [victims.pop() for _ in range(together)]
+        chaos_faults.kill(client, members)
+        counts.update("shard kills" if member else "coordinator kills" for member in members)
+    return counts
 
 
-def kill(client, members):
-    """SIGKILL these positions of `member_pids`, and wait until others have taken their place."""
-    pids = wait_until(lambda: all(pids := member_pids(client)) and pids, timeout=90)
-    victims = {pids[member] for member in members}
-    for pid in victims:
-        os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not {None, *victims} & set(member_pids(client)), timeout=90)
-
-
-def run(address, kills, seed=0):
+def run(address, faults, seed=0):
     """Returns what happened, as counts."""
     random, spawn = np.random.default_rng(seed), multiprocessing.get_context("spawn")
     counts = Counter({"shard kills": 0, "coordinator kills": 0, "trainer errors": 0})
     with (
         spawn.Manager() as manager,
-        ProcessPoolExecutor(len(TRANSPORTS), spawn) as processes,
+        ProcessPoolExecutor(len(TRANSPORTS) + 1, spawn) as processes,
         embedps.connect(address) as client,
     ):
-        started, stop = manager.Barrier(len(TRANSPORTS) + 1), manager.Event()
+        started, stop = manager.Barrier(len(TRANSPORTS) + 2), manager.Event()
         trainers = [processes.submit(_train, address, n, seed, started, stop) for n in range(len(TRANSPORTS))]
+        adam = processes.submit(_train_with_adam_until, address, started, stop)
         try:
             started.wait(120)
-            everyone, victims = len(member_pids(client)), []
-            while len(victims) < kills:
-                victims += random.permutation(everyone).tolist()
-            del victims[kills:]
-            while victims and not any(trainer.done() for trainer in trainers):
-                time.sleep(random.uniform(0.3, 1.0))
-                # Sometimes two die together.
-                members = [
-                    victims.pop() for _ in range(1 + (random.random() < 0.25 and len(set(victims[-2:])) == 2))
-                ]
-                kill(client, members)
-                counts.update("shard kills" if member else "coordinator kills" for member in members)
+            counts.update(
+                _strike(client, faults, random, lambda: any(each.done() for each in [*trainers, adam]))
+            )
+            counts["replicas verified"] = sum(each.replicas for each in client.verify())
         finally:
             stop.set()
+        disturbed = adam.result()
+        with Servers(shards=len(client.status().shards)) as calm:
+            undisturbed = _train_with_adam(calm.address, lambda steps: steps < disturbed[0])
+        counts["steps with Adam"], counts["evictions"] = disturbed[0], disturbed[2]
+        counts["runs with Adam that differ"] = int(disturbed != undisturbed)
         expected = np.zeros((len(IDS), DIM), np.int64)
         for trainer in trainers:
             if error := trainer.exception():
@@ -114,14 +139,15 @@ def run(address, kills, seed=0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    with LocalCluster(shards=2) as cluster:
-        counts = run(cluster.address, arguments.kills, arguments.seed)
+    with LocalCluster(shards=2, replicas=arguments.replicas) as cluster:
+        counts = run(cluster.address, arguments.faults, arguments.seed)
     for name, count in counts.items():
         print(f"{count:>9,}  {name}")
-    sys.exit(bool(counts["trainer errors"] or counts["wrong rows"]))
+    sys.exit(bool(counts["trainer errors"] or counts["wrong rows"] or counts["runs with Adam that differ"]))
 
 
 if __name__ == "__main__":

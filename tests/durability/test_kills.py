@@ -10,7 +10,7 @@ import pytest
 
 import embedps
 from embedps_server import LocalCluster
-from tests.durability import chaos
+from tests.durability import chaos, chaos_faults
 from tests.support.clients import TRANSPORTS
 from tests.support.stored_files import contents
 from tests.support.sums import IDS, add, sums, sums_table
@@ -31,9 +31,9 @@ def survivor(doomed):
 
 
 def test_every_row_ends_at_the_acknowledged_sum(doomed, survivor):
-    counts = chaos.run(doomed.address, kills=3)
+    counts = chaos.run(doomed.address, faults=3)
     assert (counts["shard kills"], counts["coordinator kills"]) == (2, 1)
-    assert (counts["trainer errors"], counts["wrong rows"]) == (0, 0)
+    assert (counts["trainer errors"], counts["wrong rows"], counts["runs with Adam that differ"]) == (0, 0, 0)
     assert all(counts[f"pushes acknowledged, transport {name}"] for name in TRANSPORTS)
 
 
@@ -69,7 +69,7 @@ def test_training_with_kills_ends_bit_for_bit_where_an_undisturbed_run_does(
         if step in victims:
             for earlier in kills:
                 earlier.result()
-            kills.append(killer.submit(chaos.kill, survivor, victims[step]))
+            kills.append(killer.submit(chaos_faults.kill, survivor, victims[step]))
 
     sums_table(survivor, "first")
     survivor.drop_table("first")

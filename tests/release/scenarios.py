@@ -257,6 +257,20 @@ def a_shard_restarts(client, connect):
     assert_holds(table.export(since=cursor), IDS, values - 2)
 
 
+def a_primary_is_lost(client, connect):
+    """Not among the others, since it needs replicas."""
+    table, values = filled(client)
+    ones, cursor = np.ones_like(values), table.export().cursor
+    for seat in (0, 1, 2):
+        lookup = table.lookup(IDS)
+        ask("await replicas")
+        ask("stop shard", seat)
+        assert table.push_gradient(lookup, ones) == embedps.PushResult(len(IDS), 0)
+        assert len(table) == len(IDS)
+        ask("start shard", seat)
+    assert_holds(table.export(since=cursor), IDS, values - 3)
+
+
 def finish(error, attempts=30):
     for _ in range(attempts):
         try:
@@ -269,7 +283,7 @@ def finish(error, attempts=30):
 def run(name, settings):
     connect = partial(embedps.connect, **settings)
     with connect() as client:
-        SCENARIOS[name](client, connect)
+        globals()[name](client, connect)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 from embedps_server.config import Security
 from tests.release import scenarios
 from tests.support.servers import Servers
+from tests.support.waiting import wait_until
 
 TOKEN = "the-token"
 
@@ -31,9 +32,11 @@ def damage_parts(folder):
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
-@pytest.mark.parametrize("name", scenarios.SCENARIOS)
-def test_the_released_client(released_client, name, transport):
-    with Servers(shards=2, security=Security(TOKEN), memory_budget=100 * 2**20) as servers:
+@pytest.mark.parametrize(
+    ("name", "replicas"), [*((name, 1) for name in scenarios.SCENARIOS), ("a_primary_is_lost", 2)]
+)
+def test_the_released_client(released_client, name, replicas, transport):
+    with Servers(shards=2, replicas=replicas, security=Security(TOKEN), memory_budget=100 * 2**20) as servers:
         settings = {"address": servers.address, "token": TOKEN, "transport": transport}
         print(json.dumps([name, settings]), file=released_client.stdin, flush=True)
         for line in released_client.stdout:
@@ -46,6 +49,8 @@ def test_the_released_client(released_client, name, transport):
                     servers.stop_shard(index, snapshot=False)
                 case ["start shard", index]:
                     servers.start_shard(index)
+                case ["await replicas"]:
+                    wait_until(servers.coordinator.all_in_step)
                 case ["damage checkpoints"]:
                     damage_parts(servers.checkpoint_dir)
             print(file=released_client.stdin, flush=True)

@@ -8,7 +8,7 @@ from embedps import TableSpec, init, optim
 from embedps._core.spec import spec_to_message
 from embedps.v1.table_pb2 import TableInfo
 from embedps_server.store.alteration import Alteration
-from embedps_server.store.gradients import Term
+from embedps_server.store.gradients import Summand
 from embedps_server.store.table import Table
 from embedps_server.store.table_share import Home, TableShare
 
@@ -48,11 +48,16 @@ class Store:
         self.table.make_room(len(ids), found.absent)
         return self.table.put(found, self._shaped(rows)).tolist()
 
-    def push(self, *terms, lr=None):
-        """Each term is (ids, gradients, fence)."""
-        terms = [Term(np.array(ids, np.int64), self._shaped(rows), fence) for ids, rows, fence in terms]
-        terms = [term._replace(slots=self.table.recent.recall(term.ids, term.fence)) for term in terms]
-        update = self.table.accept(terms)
+    def push(self, *summands, lr=None):
+        """Each summand is (ids, gradients, fence)."""
+        summands = [
+            Summand(np.array(ids, np.int64), self._shaped(rows), fence) for ids, rows, fence in summands
+        ]
+        summands = [
+            summand._replace(slots=self.table.recent.recall(summand.ids, summand.fence))
+            for summand in summands
+        ]
+        update = self.table.accept(summands)
         self.table.step(update, self.table.spec.optimizer.lr if lr is None else lr)
         return update.applied, update.stale
 

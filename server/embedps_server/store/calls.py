@@ -9,7 +9,7 @@ from embedps._wire.layout import Columns, split
 from embedps._wire.precision import ROW_DTYPES, check_fits, narrow
 from embedps.v1 import shard_pb2
 from embedps_server.store import export
-from embedps_server.store.gradients import Term
+from embedps_server.store.gradients import Summand
 from embedps_server.store.id_checks import check_ids
 from embedps_server.store.row_call import Allocate, ClaimRoom, RowCall
 from embedps_server.store.sessions import Outcome
@@ -128,14 +128,14 @@ class Push(RowCall):
     def _read(self, columns: Columns) -> None:
         self.ids = split(columns["ids:values"], columns["ids:lengths"].tolist())
         fences = _fences(self.request, len(self.ids))
-        self._terms: dict[Table, list[Term]] = {}
+        self._summands: dict[Table, list[Summand]] = {}
         gradients = self._checked_rows(columns["gradients"], "gradients")
         for table, ids, rows, fence in zip(self.tables, self.ids, gradients, fences, strict=True):
             # Ids that a lookup brought have been checked and found already.
             slots = table.recent.recall(ids, fence)
             if slots is None:
                 check_ids(table, ids, "ids")
-            self._terms.setdefault(table, []).append(Term(ids, rows, fence, slots))
+            self._summands.setdefault(table, []).append(Summand(ids, rows, fence, slots))
         self._rates = {key: real_number(lr, "lr", 0) for key, lr in self.request.learning_rates.items()}
         if self._rates.keys() - self.request.call.tables:
             raise InvalidArgument("learning_rates: expected only tables of this call")
@@ -144,13 +144,13 @@ class Push(RowCall):
         return 2
 
     def prepare(self, claim_room: ClaimRoom) -> None:
-        for table in self._terms:
+        for table in self._summands:
             if not (table.spec.trainable or self.request.begun):
                 raise InvalidArgument(f"table {table.spec.name!r} is not trainable")
         claim_room(0)
 
     def _apply(self) -> Outcome:
-        self._updates = {table: table.accept(terms) for table, terms in self._terms.items()}
+        self._updates = {table: table.accept(summands) for table, summands in self._summands.items()}
         updates = self._updates.values()
         counts = [sum([each.applied for each in updates]), sum([each.stale for each in updates])]
         return Outcome(self.method, counts, NO_IDS)

@@ -9,7 +9,7 @@ from embedps._core.jit import Floats, Ints, Slots
 from embedps_server.store.rows import row_kernels
 
 
-class Term(NamedTuple):
+class Summand(NamedTuple):
     """One lookup's gradients for one table."""
 
     ids: Ints
@@ -29,16 +29,16 @@ class Update(NamedTuple):
     stale: int
 
 
-def summed(terms: Sequence[Term], slots: list[Slots]) -> Update:
-    """`slots` has each term's, with ABSENT where it was fenced."""
+def summed(summands: Sequence[Summand], slots: list[Slots]) -> Update:
+    """`slots` has each summand's, with ABSENT where it was fenced."""
     every = np.concatenate(slots)
     targets, where = np.unique(every, return_inverse=True)
-    sums = np.zeros((len(targets), terms[0].values.shape[1]), np.float32)
+    sums = np.zeros((len(targets), summands[0].values.shape[1]), np.float32)
     start = 0
-    for term in terms:
-        row_kernels.accumulate(sums, where[start : start + len(term.ids)], term.values)
-        start += len(term.ids)
-    fenced = np.concatenate([term.ids for term in terms])[every < 0]
+    for summand in summands:
+        row_kernels.accumulate(sums, where[start : start + len(summand.ids)], summand.values)
+        start += len(summand.ids)
+    fenced = np.concatenate([summand.ids for summand in summands])[every < 0]
     # What was fenced has been summed under ABSENT, which sorts first.
     skip = int(len(fenced) > 0)
     return Update(targets[skip:], sums[skip:], len(targets) - skip, len(np.unique(fenced)))

@@ -17,7 +17,7 @@ from embedps_server.store.arrays import lazy_zeros
 from embedps_server.store.directory import Directory
 from embedps_server.store.erasures import Erasures
 from embedps_server.store.eviction.ages import TICKS_PER_SECOND
-from embedps_server.store.gradients import Term, Update, summed
+from embedps_server.store.gradients import Summand, Update, summed
 from embedps_server.store.recent_lookups import RecentLookups
 from embedps_server.store.rows import row_kernels
 from embedps_server.store.rows.exact import ExactRows
@@ -202,18 +202,20 @@ class Table:
         self.counters.evictions += count
         return evicted
 
-    def accept(self, terms: Sequence[Term]) -> Update:
-        """Fence `terms` and sum them by id. `step` must follow before the table is used again."""
+    def accept(self, summands: Sequence[Summand]) -> Update:
+        """Fence `summands` and sum them by id. `step` must follow before the table is used again."""
         self.clock += 1
         directory, live = self.directory, 0
-        slots = [self.find(term.ids).slots if term.slots is None else term.slots for term in terms]
-        for term, its_slots in zip(terms, slots, strict=True):
+        slots = [
+            self.find(summand.ids).slots if summand.slots is None else summand.slots for summand in summands
+        ]
+        for summand, its_slots in zip(summands, slots, strict=True):
             directory.before_change(its_slots)
-            live = row_kernels.fence(directory.entries, its_slots, term.fence or INT64_MAX, self.clock)
-        if len(terms) == 1:
-            update = Update(slots[0], terms[0].values, live, len(slots[0]) - live)
+            live = row_kernels.fence(directory.entries, its_slots, summand.fence or INT64_MAX, self.clock)
+        if len(summands) == 1:
+            update = Update(slots[0], summands[0].values, live, len(slots[0]) - live)
         else:
-            update = summed(terms, slots)
+            update = summed(summands, slots)
         self.counters.stale_gradients += update.stale
         return update
 
