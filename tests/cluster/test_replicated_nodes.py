@@ -1,0 +1,104 @@
+"""A head and two nodes with a replica each, whose catalog moves to etcd. The tests run in order."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import embedps
+from tests.support.cli import psctl_at
+from tests.support.etcd import Etcd
+from tests.support.machines import IDS, Machines, training
+from tests.support.nodes import living, psctl
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+NODES = {"a": "127.0.0.2", "b": "127.0.0.3"}
+
+
+@pytest.fixture(scope="module")
+def etcd(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd
+
+
+@pytest.fixture(scope="module")
+def machines(etcd, tmp_path_factory):
+    with Machines(tmp_path_factory.mktemp("nodes"), shards=1, replicas=2) as machines:
+        machines.up("--replicas=2")
+        for name, host in NODES.items():
+            machines.join(name, host, f"--zone={name}")
+        machines.wait_for("head", "serving at")
+        yield machines
+
+
+@pytest.fixture(scope="module")
+def client(machines):
+    with embedps.connect(machines.address, token="rows", timeout=120) as client:
+        client.create_table("sums", 1, 1000, optimizer=embedps.optim.SGD(1.0), initializer="zeros")
+        yield client
+
+
+def replicas(client):
+    status = wait_until(lambda: (status := client.status()).healthy and status, "all to be in step")
+    return [(replica.node, replica.pid) for replica in status.shards[0].replicas]
+
+
+def test_a_head_that_lost_its_disk_finds_the_replicas_and_rebuilds_the_catalog(machines, client):
+    before = replicas(client)
+    assert [node for node, _ in before] == list(NODES.values())
+    with training(client):
+        machines.kill("head")
+        shutil.rmtree(machines.folder / "head")
+        machines.up("--replicas=2")
+        wait_until(
+            lambda: (
+                "catalog rebuild"
+                in psctl_at(machines.address)("status", expect=None, EMBEDPS_TOKEN="rows").stderr
+            )
+        )
+        assert "sums" in psctl("catalog", "rebuild", env=machines.env).stdout
+        machines.wait_for("head", "serving at")
+    assert replicas(client) == before
+
+
+def test_the_catalog_moves_to_etcd_and_a_node_takes_over_from_the_head(machines, client, etcd):
+    before = replicas(client)
+    with training(client):
+        assert machines.stop("head") == 0
+        machines.up(f"--catalog=etcd://{etcd.endpoint}/test")
+        machines.wait_for("head", "with 1 shard of 2 replicas")
+        wait_until(lambda: len(client.status().coordinator.standbys) == 2, "the standbys")
+        machines.kill("head")
+        client.create_table("made_meanwhile", 1, 10)
+    assert replicas(client) == before
+    assert client.status().coordinator.address.partition(":")[0] in NODES.values()
+
+
+def test_all_nodes_start_again_without_the_head_and_one_without_its_folder(machines, client):
+    rows = client.table("sums").get(IDS)
+    backup = next(each for each in client.status().shards[0].replicas if each.role == "backup")
+    for name in sorted(NODES, key=lambda name: NODES[name] != backup.node):
+        machines.kill(name)
+    shutil.rmtree(backup.folder)
+    for name, host in NODES.items():
+        machines.join(name, host)
+    assert [node for node, _ in replicas(client)] == list(NODES.values())
+    np.testing.assert_array_equal(client.table("sums").get(IDS), rows)
+    assert [digest.replicas for digest in client.verify()] == [2]
+
+
+def test_a_head_that_returns_as_a_standby_still_decides_the_options(machines, client, etcd):
+    with training(client):
+        machines.up(f"--catalog=etcd://{etcd.endpoint}/test", "--memory-budget=64MiB")
+        wait_until(lambda: client.status().shards[0].memory_budget == 64 << 20, "the new budget")
+        replicas(client)
+
+
+def test_down_through_a_standby_ends_every_node_cleanly(machines, client):
+    standbys = wait_until(lambda: len(found := client.status().coordinator.standbys) == 2 and found)
+    processes = [process for name in machines.running for process in machines.processes(name)]
+    assert not psctl("down", "--address", ",".join(standbys), env=machines.env).stderr
+    assert [process.wait(60) for process in machines.running.values()] == [0, 0, 0]
+    assert not living(processes)
