@@ -97,6 +97,9 @@ def test_a_standby_passes_calls_on_and_takes_over(access):
             ask(address, "GetTable", name="none")
         settled(client)
         assert (client.status().coordinator.standbys, standby.charge) == ((address,), 0)
+        # It seems to be away just when the client last asks.
+        servers.coordinator.standbys = []
+        client.status()
         servers.coordinator.write_placement(b"where")
 
         servers.stop_coordinator()

@@ -124,10 +124,11 @@ class Faults:
         self._cluster.network.cut_until[tuple(ends)] = self._scheduler.now + self._seconds()
 
     def isolate(self, node):
-        """From the other servers. Clients still reach it, and believe in it."""
-        until = self._scheduler.now + 2 + self._seconds()
+        """From the other servers. Some clients still reach it, and believe in it."""
+        until = self._scheduler.now + 3 + self._seconds()
+        believers = self._random.choice([self._clients, ["reader"], ["reader"]])
         for name in self._names:
-            if name not in self._clients:
+            if name not in believers:
                 self._cluster.network.cut_until |= {(node.name, name): until, (name, node.name): until}
 
     def snapshot(self, node):

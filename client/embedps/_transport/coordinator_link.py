@@ -15,6 +15,7 @@ from embedps.v1 import coordinator_pb2, coordinator_pb2_grpc
 
 # Where there are several, one that is silent for so long makes way for the next.
 _TURN_SECONDS = 3.0
+_MOST_REMEMBERED = 32
 # It reads every manifest, which may take longer.
 _SLOW_METHOD = "ListCheckpoints"
 
@@ -46,7 +47,9 @@ class CoordinatorLink:
         if cluster.coordinators and not (self.is_local and not _is_loopback(cluster.coordinators[0])):
             if self._in_charge != (in_charge := cluster.coordinators[0]):
                 self.address = self._in_charge = in_charge
-            self._addresses = list(dict.fromkeys([*cluster.coordinators, *self._named]))
+            # Those that are missing now may only be cut off for a while.
+            earlier = self._addresses[:_MOST_REMEMBERED]
+            self._addresses = list(dict.fromkeys([*cluster.coordinators, *self._named, *earlier]))
 
     def _attempt(self, address: str, method: str, request: Any, timeout: float) -> Any:
         if self._closed:

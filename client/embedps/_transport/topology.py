@@ -64,7 +64,7 @@ class Topology:
 
     def _follow(self, cluster: Cluster) -> None:
         self.coordinator.learn(cluster)
-        if self._watch is None and any(shard.replicas for shard in cluster.shards):
+        if self._watch is None and (cluster.coordinators or cluster.shards[0].replicas):
             self._watch = Watch(self._runtime, self._relocate_unless_closed)
         for link, shard in zip(self.links, cluster.shards, strict=True):
             # An answer may be late, or from a coordinator that is no longer in charge.
