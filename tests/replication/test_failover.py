@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import threading
 import urllib.request
 
 import grpc
@@ -12,13 +13,12 @@ import embedps
 from embedps._wire.channel import open_channel
 from embedps.v1 import shard_pb2, shard_pb2_grpc
 from embedps_server.machine.disk import Disk
-from embedps_server.machine.machine import Machine
+from embedps_server.store.catalog_change import CatalogChange
 from tests.replication.groups import ask, roles, settled, stop_and_await_its_drop
 from tests.support.clients import TRANSPORTS
 from tests.support.servers import Servers
 from tests.support.sums import IDS, add, sums, sums_table
 from tests.support.waiting import wait_until
-from tests.support.watched_disk import SmallDisk
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -184,22 +184,31 @@ def test_after_a_reboot_a_replica_is_in_step_only_if_its_disk_had_everything(
         assert sums(client.table("sums")) == [1]
 
 
-def test_a_primary_whose_disk_is_full_hands_over(servers, client, caplog):
-    servers.stop_shard(0)
-    disk = SmallDisk(servers.shard_configs[0].folder)
-    servers.start_shard(0, Machine(disk=disk))
+def test_a_primary_that_stops_cleanly_needs_no_snapshot_when_it_returns(servers, client, caplog):
+    caplog.set_level(logging.INFO, "embedps")
+    client.create_table("aging", 2, 100, ttl=3600).lookup([1])
+    for _ in range(4):
+        servers.restart_shard(settled(client), snapshot=True)
     settled(client)
-    ask(servers.address, "PromoteReplica", shard=0, replica=0)
+    assert "gets a snapshot" not in caplog.text
+
+
+def test_records_reach_a_backup_while_it_fills_a_clone(servers, client, monkeypatch):
     add(table := sums_table(client), 1)
-    assert settled(client) == 0
-    disk.room = 0
-    for _ in range(3):
-        add(table, 1)
-    assert (sums(table), roles(client)[1]) == ([4], "primary")
-    assert "replica 0 cannot write" in caplog.text
-    disk.room = float("inf")
-    settled(client)
-    client.verify()
+    may_finish, finish = threading.Event(), CatalogChange.finish_clones
+
+    def finish_late_on_the_backup(self):
+        assert threading.current_thread().name != "embedps-clone" or may_finish.wait(60)
+        finish(self)
+
+    monkeypatch.setattr(CatalogChange, "finish_clones", finish_late_on_the_backup)
+    copy = table.clone("copy")
+    add(table, 2)
+    assert (servers.shards[1]._shard.guarded.cloning, roles(client)) == (True, ["primary", "backup"])
+    servers.stop_shard(0, snapshot=False)
+    add(table, 4)
+    may_finish.set()
+    assert (sums(table), sums(copy)) == ([7], [1])
 
 
 def test_a_cluster_of_single_replicas_gains_more_at_a_restart_and_never_fewer(tmp_path):

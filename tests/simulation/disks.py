@@ -8,6 +8,7 @@ from greenlet import GreenletExit
 from embedps_server.machine.disk import Disk
 
 SHARED = "/shared"
+_MOST_REAL_BYTES = 1 << 20
 
 
 class _File:
@@ -72,7 +73,9 @@ class MemoryDisk(Disk):
 
     def allocate(self, fd, start, stop):
         self._files("")
-        fd.data += bytes(max(stop - len(fd.data), 0))
+        # Room that is only held need not be real.
+        if stop < _MOST_REAL_BYTES:
+            fd.data += bytes(max(stop - len(fd.data), 0))
 
     def truncate(self, fd, size):
         self._files("", changes=True)

@@ -134,7 +134,7 @@ def _with_replicas(
     problems = [shard.problem, report.problem] + [
         f"replica {each.index} is {each.role}" + (f": {each.problem}" if each.problem else "")
         for each in replicas
-        if each.role not in ("primary", "backup")
+        if each.role not in ("primary", "backup") or each.problem
     ]
     problem = "; ".join(filter(None, problems))
     return replace(shard, healthy=not problem, problem=problem, replicas=replicas)

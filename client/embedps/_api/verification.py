@@ -9,7 +9,7 @@ from embedps._transport.connection import Connection
 from embedps.v1.control_pb2 import DigestReply, DigestRequest
 
 _PAUSE_SECONDS = 0.05
-# A replica that has no word of a digest this long after another has it may never get any.
+# A replica that has no word of a digest for this long may have got a later snapshot instead.
 _STRAGGLER_SECONDS = 5.0
 
 
@@ -26,28 +26,37 @@ class ShardDigest:
 def verify(connection: Connection) -> list[ShardDigest]:
     connection.before_change("verify")
     found: dict[int, ShardDigest] = {}
-    deadline, most_read = connection.deadline(), 0
+    clock = connection.deadline().clock
+    # The time without progress that is left: in all, and for one digest.
+    left, patience = connection.settings.timeout, _STRAGGLER_SECONDS
     while True:
         request = DigestRequest(cluster=connection.open().cluster, id=connection.random_id())
-        patience = connection.deadline(_STRAGGLER_SECONDS)
+        most_read, idle = 0, 0.0
         while True:
+            began = clock.monotonic()
             shards = [shard.replicas for shard in connection.ask("Verify", request).shards]
             for index, replicas in enumerate(shards):
                 if result := _compare(index, replicas):
                     found.setdefault(index, result)
-            open_shards = {index: each for index, each in enumerate(shards) if index not in found}
-            if not open_shards:
+            unsettled = {index: each for index, each in enumerate(shards) if index not in found}
+            if not unsettled:
                 return [found[index] for index in range(len(shards))]
-            if (read := sum(each.progress for replicas in shards for each in replicas)) > most_read:
-                deadline, most_read = connection.deadline(), read
-            if deadline.left() < 0:
-                raise Unavailable(_why_not(open_shards), tuple(open_shards), lambda: verify(connection))
-            deadline.clock.sleep(_PAUSE_SECONDS)
-            is_working = any(
-                each.index and not (each.digest or each.problem) for all_ in shards for each in all_
-            )
-            if not is_working and patience.left() < 0:
+            if left < 0:
+                raise Unavailable(_why_not(unsettled), tuple(unsettled), lambda: verify(connection))
+            clock.sleep(_PAUSE_SECONDS)
+            replies = [each for replicas in unsettled.values() for each in replicas]
+            if (read := sum(each.progress for each in replies)) > most_read:
+                most_read = read
+            else:
+                left, idle = left - (clock.monotonic() - began), idle + (clock.monotonic() - began)
+            if idle > patience and not any(map(_is_worth_waiting_for, replies)):
+                patience *= 2
                 break
+
+
+def _is_worth_waiting_for(reply: DigestReply) -> bool:
+    """It is at work, or it does not answer, and so would take no part in a new digest either."""
+    return not (reply.digest or reply.problem) if reply.index else bool(reply.problem)
 
 
 def _compare(index: int, replicas: Sequence[DigestReply]) -> ShardDigest | None:

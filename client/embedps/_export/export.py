@@ -142,7 +142,7 @@ def export_chunks(
                 number += 1
         except _Interrupted as interruption:
             (shard,) = interruption.args
-            why = f"shard {shard} restarted, or the table shrank"
+            why = f"shard {shard} restarted or failed over, or the table shrank"
             message = f"export of table {export.spec.name!r}: {why}; export again"
             raise Unavailable(message, (shard,)) from None
         except Unavailable as error:

@@ -1,6 +1,7 @@
 """The client's side of the coordinator: questions, and changes that take a while."""
 
 import ipaddress
+import math
 from typing import Any
 
 import grpc
@@ -16,6 +17,8 @@ from embedps.v1 import coordinator_pb2, coordinator_pb2_grpc
 # Where there are several, one that is silent for so long makes way for the next.
 _TURN_SECONDS = 3.0
 _MOST_REMEMBERED = 32
+# For so long after the one in charge has failed this client, a standby passes its calls on.
+_SHUNNED_SECONDS = 10.0
 # It reads every manifest, which may take longer.
 _SLOW_METHOD = "ListCheckpoints"
 
@@ -29,7 +32,8 @@ class CoordinatorLink:
         self._renewal = Renewal(runtime.clock)
         self._closed = False
         self._named = self._addresses = settings.address.split(",")
-        self.address, self._in_charge = self._named[0], ""
+        self.address = self._named[0]
+        self._failed_at: dict[str, float] = {}
         self.is_local = all(map(_is_loopback, self._named))
         # Each opens at its first use.
         self._channels: dict[str, tuple[grpc.Channel, Any]] = {}
@@ -45,8 +49,9 @@ class CoordinatorLink:
     def learn(self, cluster: coordinator_pb2.Cluster) -> None:
         # Behind published ports, their own names mean nothing here.
         if cluster.coordinators and not (self.is_local and not _is_loopback(cluster.coordinators[0])):
-            if self._in_charge != (in_charge := cluster.coordinators[0]):
-                self.address = self._in_charge = in_charge
+            in_charge, now = cluster.coordinators[0], self._runtime.clock.monotonic()
+            if now - self._failed_at.get(in_charge, -math.inf) >= _SHUNNED_SECONDS:
+                self.address = in_charge
             # Those that are missing now may only be cut off for a while.
             earlier = self._addresses[:_MOST_REMEMBERED]
             self._addresses = list(dict.fromkeys([*cluster.coordinators, *self._named, *earlier]))
@@ -65,6 +70,7 @@ class CoordinatorLink:
             if not self._closed and self._renewal.is_due(failure):
                 self._connect(address)
             if address == self.address and not is_refusal(failure):
+                self._failed_at[address] = self._runtime.clock.monotonic()
                 position = addresses.index(address) if address in addresses else -1
                 self.address = addresses[(position + 1) % len(addresses)]
             raise

@@ -48,13 +48,16 @@ class Link:
         self._hang_up(channel, sockets)
 
     def _connect(self, address: str) -> None:
+        host = address.rpartition(":")[0].strip("[]")
+        self.sockets = SocketPool(host, self._open_socket) if self._may_use_sockets else None
+        self._open_channel_to(address)
+
+    def _open_channel_to(self, address: str) -> None:
         channel = self._open_channel(address, self._ca_file)
         # Without serializers: messages with rows are packed by `framing`.
         self._unary: dict[str, Any] = {
             each.name: channel.unary_unary(f"/{_SERVICE.full_name}/{each.name}") for each in _SERVICE.methods
         }
-        host = address.rpartition(":")[0].strip("[]")
-        self.sockets = SocketPool(host, self._open_socket) if self._may_use_sockets else None
         self._chunked: Any = channel.stream_stream(f"/{_SERVICE.full_name}/Chunked")
         self._stub = shard_pb2_grpc.ShardStub(channel)
         self._channel, self.address = channel, address
@@ -84,7 +87,7 @@ class Link:
         except grpc.RpcError as failure:
             if not self._closed and self._renewal.is_due(failure):
                 with self._connecting:
-                    self._connect(self.address)
+                    self._open_channel_to(self.address)
             raise
         except ValueError as error:
             if self._closed or isinstance(error, Error):
@@ -116,7 +119,7 @@ class Link:
         return traffic.run(self.ask, "OpenSocket", shard_pb2.OpenSocketRequest(), timeout)
 
     def close(self) -> None:
-        self._closed = True
+        under_lock(self._connecting, setattr, self, "_closed", True)
         self._hang_up(self._channel, self.sockets)
 
     def _hang_up(self, channel: grpc.Channel, sockets: SocketPool | None) -> None:

@@ -201,7 +201,6 @@ class PollReply(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     PROPOSAL_FIELD_NUMBER: builtins.int
     WRITE_ERROR_FIELD_NUMBER: builtins.int
-    BUSY_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     FOLDER_FIELD_NUMBER: builtins.int
@@ -222,9 +221,7 @@ class PollReply(google.protobuf.message.Message):
     version: builtins.int
     """If it leads: the Group.version that it knows."""
     write_error: builtins.str
-    """Why its disk refuses records; empty if it takes them."""
-    busy: builtins.bool
-    """Whether it is loading another state."""
+    """Why its disk is not fit for a primary; empty if it is."""
     pid: builtins.int
     """Its process, on its node."""
     node: builtins.str
@@ -248,12 +245,11 @@ class PollReply(google.protobuf.message.Message):
         version: builtins.int = ...,
         proposal: collections.abc.Iterable[global___Member] | None = ...,
         write_error: builtins.str = ...,
-        busy: builtins.bool = ...,
         pid: builtins.int = ...,
         node: builtins.str = ...,
         folder: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy", "cluster", b"cluster", "end", b"end", "folder", b"folder", "last_term", b"last_term", "leads", b"leads", "life", b"life", "node", b"node", "pid", b"pid", "process", b"process", "proposal", b"proposal", "term", b"term", "version", b"version", "write_error", b"write_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "end", b"end", "folder", b"folder", "last_term", b"last_term", "leads", b"leads", "life", b"life", "node", b"node", "pid", b"pid", "process", b"process", "proposal", b"proposal", "term", b"term", "version", b"version", "write_error", b"write_error"]) -> None: ...
 
 global___PollReply = PollReply
 
@@ -394,7 +390,7 @@ class Receipt(google.protobuf.message.Message):
     snapshot_end: builtins.int
     """With the history: the last record in its snapshot, before which it cannot cut."""
     busy: builtins.bool
-    """It is loading another state: ask again."""
+    """It is loading another state, or beginning a term: ask again."""
     @property
     def history(self) -> global___LogHistory:
         """If it was asked for."""

@@ -90,6 +90,10 @@ class EtcdCatalog:
             self._lease = int(self._etcd.call("lease/grant", {"TTL": _LEASE_SECONDS})["ID"])
             self._put_if("holder", address.encode(), [self._is_at("holder", 0)], self._lease)
 
+    def for_this_charge(self) -> "EtcdCatalog":
+        """One that never writes under a later lease, or over what a later coordinator has written."""
+        return copy.copy(self)
+
     def resign(self) -> None:
         if lease := self._lease:
             self._lease = 0

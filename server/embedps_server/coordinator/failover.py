@@ -1,6 +1,7 @@
 """Polls every replica, and writes to the catalog what `replication.election` decides."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 
@@ -21,6 +22,8 @@ _log = logging.getLogger("embedps")
 
 # With `election.MISSES`, a closed port means death after a third of a second, and silence after three.
 _POLL_SECONDS, _ANSWER_SECONDS = 0.15, 0.9
+# Disks that fill up together must not pass a shard back and forth.
+_CALM_SECONDS = 10.0
 _NO_GROUP = Group()
 
 
@@ -40,11 +43,16 @@ class Failover:
         # By shard and replica. Each is written by its own worker alone.
         self.sightings = [[Sighting()] * config.replicas for _ in range(count)]
         self.failovers: Counter[int] = Counter()
-        # Why the last decision is not in the catalog.
-        self.write_error = ""
+        # By shard, why its last decision is not in the catalog, and when it last failed over.
+        self._write_errors, self._failed_over_at = [""] * count, [-math.inf] * count
+        self._clock = machine.clock
         self._threads = [machine.threads.apart() for _ in range(count)]
         self._stranded: set[int] = set()
         self._is_stopped = False
+
+    @property
+    def write_error(self) -> str:
+        return max(self._write_errors)
 
     def start(self) -> None:
         for shard, threads in enumerate(self._threads):
@@ -88,9 +96,9 @@ class Failover:
                 try:
                     self._decide(shard)
                 except Exception as error:
-                    if not self.write_error:
+                    if not self._write_errors[shard]:
                         _log.error("shard %d: the catalog cannot be changed: %s", shard, error)
-                    self.write_error = str(error)
+                    self._write_errors[shard] = str(error)
 
     def _poll(self, catalog: Catalog, shard: int, replica: int) -> None:
         config, sightings, group = self._config, self.sightings[shard], catalog.groups[shard]
@@ -113,9 +121,9 @@ class Failover:
             sightings[replica] = Sighting(last.reply, last.misses + 1, str(error))
 
     def _decision(self, catalog: Catalog, shard: int) -> Decision | None:
-        return election.decide(
-            catalog.groups[shard], list(self.sightings[shard]), catalog.latest.revision > 0
-        )
+        is_calm = self._clock.monotonic() - self._failed_over_at[shard] >= _CALM_SECONDS
+        sightings = list(self.sightings[shard])
+        return election.decide(catalog.groups[shard], sightings, catalog.latest.revision > 0, is_calm)
 
     def _decide(self, shard: int) -> None:
         catalog = self._ledger.catalog
@@ -123,6 +131,7 @@ class Failover:
             return
         if self._decision(catalog, shard) is not None and self._can_write():
             self._carry_out(shard, lambda latest: self._decision(latest, shard))
+        self._write_errors[shard] = ""
         if not self.is_stranded(shard):
             self._stranded.discard(shard)
         elif shard not in self._stranded:
@@ -138,7 +147,6 @@ class Failover:
                 catalog.groups[shard].CopyFrom(decision.group)
 
         self._ledger.update(edit)
-        self.write_error = ""
         self._threads[shard].wake()
         for before, (group, cause) in made:
             if not cause:
@@ -147,6 +155,7 @@ class Failover:
                 _log.log(level, "shard %d: in step are now replicas %s", shard, sorted(now))
             elif before.term:
                 self.failovers[shard] += 1
+                self._failed_over_at[shard] = self._clock.monotonic()
                 text = "shard %d fails over to replica %d, in term %d: %s"
                 _log.warning(text, shard, group.primary.replica, group.term, cause)
 

@@ -85,7 +85,7 @@ class GrpcShards:
         # A shard's term and primary, or None while it has none.
         self.serving: Callable[[int], tuple[int, int] | None] = lambda _shard: (0, 0)
         self.tenure: Callable[[], int] = lambda: 0
-        # Guards the three below, and is held while a call starts: gRPC raises on a channel that is closed.
+        # Guards the three below, and is held while a future starts: gRPC raises on a channel that is closed.
         self._lock = threading.Lock()
         self.addresses = tuple(addresses)
         self._channels: dict[int, grpc.Channel] = {}

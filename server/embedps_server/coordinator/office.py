@@ -22,6 +22,8 @@ _STAND_BACK_SECONDS = 3.0
 class SharedCatalog(CatalogStore, Protocol):
     def campaign(self, address: str) -> Holder: ...
 
+    def for_this_charge(self) -> CatalogStore: ...
+
     def resign(self) -> None: ...
 
 
@@ -79,7 +81,9 @@ class Office:
                 self.coordinator.ledger.settle()
         elif holder.charge:
             self._move_file_to(shared)
-            self.coordinator = Coordinator(self._config, shared, self.surroundings, self._machine)
+            self.coordinator = Coordinator(
+                self._config, shared.for_this_charge(), self.surroundings, self._machine
+            )
             self.coordinator.shards.relocate(self.surroundings.addresses)
             _log.info("the coordinator at %s has taken charge of %s", holder.address, shared.name)
         self.problem = None

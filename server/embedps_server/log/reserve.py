@@ -81,6 +81,9 @@ class Reserve:
             self._cut(max(self.size - size - _BLOCK_BYTES, 0))
         return write()
 
+    def give_up(self) -> None:
+        self._disk.remove(self.path)
+
     def _cut(self, size: int) -> None:
         with self._open() as fd:
             self._disk.truncate(fd, size)

@@ -46,3 +46,20 @@ class Threads:
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
+
+
+class Turn:
+    """A lock whose holder may wait for other work."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads, self._lock = threads.apart(), threading.Lock()
+
+    def take(self, seconds: float) -> bool:
+        while not self._lock.acquire(blocking=False):
+            if not self._threads.wait(lambda: not self._lock.locked(), seconds):
+                return False
+        return True
+
+    def give_back(self) -> None:
+        self._lock.release()
+        self._threads.wake()

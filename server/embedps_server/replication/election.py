@@ -73,14 +73,16 @@ def elect(group: Group, replica: int, sightings: Sequence[Sighting]) -> Group:
     )
 
 
-def decide(group: Group, sightings: Sequence[Sighting], has_tables: bool) -> Decision | None:
-    """`has_tables` is false until the cluster's first table."""
+def decide(
+    group: Group, sightings: Sequence[Sighting], has_tables: bool, minds_disks: bool
+) -> Decision | None:
+    """`has_tables` is false until the first table. Only with `minds_disks` is a bad disk a cause."""
     if any(each.reply is None and not each.is_down for each in sightings) and not _is_served(
         group, sightings
     ):
         return None
     candidates = eligible(group, sightings, has_tables)
-    if cause := _why_elect(group, sightings, candidates):
+    if cause := _why_elect(group, sightings, candidates if minds_disks else ()):
         fit = [replica for replica in candidates if not _write_error(sightings[replica])] or candidates
         return Decision(elect(group, furthest(fit, sightings), sightings), cause) if fit else None
     reply = sightings[group.primary.replica].reply

@@ -15,14 +15,14 @@ from embedps_server.rpc.access import READ_PATHS, Access, access_of, denied
 
 _HEALTH_PREFIX = f"/{health.SERVICE_NAME}/"
 # What `status()` asks. None of them waits for a table or a change.
-_STATUS_METHODS = {
+STATUS_METHODS = {
     "embedps.v1.Shard.GetStatus",
     "embedps.v1.Coordinator.GetCluster",
     "embedps.v1.Coordinator.ListTables",
 }
 # Its silence is taken for death, so not even a status may hold it up.
 _POLL_METHOD = "embedps.v1.Replica.Poll"
-_STATUS_PATHS = {"/" + "/".join(name.rsplit(".", 1)) for name in (*_STATUS_METHODS, _POLL_METHOD)}
+_STATUS_PATHS = {"/" + "/".join(name.rsplit(".", 1)) for name in (*STATUS_METHODS, _POLL_METHOD)}
 _SIDE_THREADS = 4
 
 
@@ -85,7 +85,7 @@ class Gate(grpc.ServerInterceptor):
     def route(self, method: str, behavior: Callable[..., Any]) -> Callable[..., Any]:
         if method == _POLL_METHOD:
             return _on_pool(self._poll_pool, behavior)
-        return _on_pool(self._status_pool, behavior) if method in _STATUS_METHODS else behavior
+        return _on_pool(self._status_pool, behavior) if method in STATUS_METHODS else behavior
 
     def intercept_service(self, continuation: Callable[..., Any], details: Any) -> Any:
         if details.method.startswith(_HEALTH_PREFIX):

@@ -62,6 +62,9 @@ class Control:
         try:
             with self._lock.held():
                 lead = self._guarded.require_lead()
+                with self._guarded.locked():
+                    if self._guarded.cloning:
+                        raise Unavailable("the primary is still filling a clone that it began as a backup")
                 yield
         except Error as error:
             if lead is not None and type(error) is not Unavailable:

@@ -50,7 +50,7 @@ class _ReplicaService:
     @takes_bytes
     def Ship(self, raw: bytes, _context: Any) -> bytes:
         receipt = self.receive(raw)
-        self._shard.finish()
+        self._replica.apply_soon()
         return receipt
 
 

@@ -21,7 +21,7 @@ from embedps_server.shard.expiry import Expiry
 from embedps_server.shard.folder_storage import FolderStorage
 from embedps_server.shard.guarded_state import GuardedState
 from embedps_server.shard.lead import Lead
-from embedps_server.shard.replica_storage import ReplicaStorage
+from embedps_server.shard.replica.storage import ReplicaStorage
 from embedps_server.shard.room import Room
 from embedps_server.shard.storage import Storage
 from embedps_server.store.calls import Clear
@@ -59,7 +59,7 @@ class Shard:
         self._folder_lock = machine.disk.lock_folder(config.folder)
         try:
             self.guarded = guarded = GuardedState(Lead() if config.replicas == 1 else None, machine)
-            self._captures = captures = Captures(guarded, machine)
+            self.captures = captures = Captures(guarded, machine)
             self.storage = storage = _storage_for(config, guarded, captures, machine)
             self._room = Room(memory_budget, storage)
             self.expiry = expiry = Expiry(
@@ -152,12 +152,12 @@ class Shard:
     def wait_for_disk(self, record_bytes: int) -> None:
         """Bounds the memory and the journal that a capture needs."""
         tolerated_lag = _LAG_FOR_SMALL_CALLS if record_bytes <= _SMALL_CALL_BYTES else 1.0
-        keeps_up = partial(_keeps_up, self._captures, self.storage, tolerated_lag)
+        keeps_up = partial(_keeps_up, self.captures, self.storage, tolerated_lag)
         if not keeps_up():
             began = self._machine.clock.monotonic()
             if not self._machine.threads.wait(keeps_up, _LONGEST_HOLD_SECONDS):
-                self._captures.abandon_lagging()
-            self._captures.note_stall(began)
+                self.captures.abandon_lagging()
+            self.captures.note_stall(began)
 
     @contextmanager
     def _confirmed(self, cluster: int, appends: bool = False) -> Iterator[ShardState]:
@@ -214,7 +214,7 @@ class Shard:
             folder=str(self._config.folder),
             memory_budget=self._room.memory_budget,
             snapshots=self.storage.snapshots_taken,
-            longest_stall=self._captures.longest_stall,
+            longest_stall=self.captures.longest_stall,
             write_error=self.storage.problem,
             checkpoint_bytes=self.control.parts.bytes_moved,
         )
@@ -233,9 +233,10 @@ class Shard:
     def drop_state(self, why: str) -> None:
         """Until another is put in its place."""
         with self.guarded.locked():
-            self._captures.abandon_all(why)
+            self.captures.abandon_all(why)
             self.guarded.state, self.guarded.lost = None, why
         self.storage.wait_for_snapshot()
+        self._machine.threads.wait(lambda: not self.guarded.cloning)
 
     def close(self, snapshot: bool = True, then: Callable[[], None] | None = None) -> None:
         """`then` runs while the folder is still locked."""
@@ -243,7 +244,7 @@ class Shard:
             if snapshot:
                 self.expiry.record_time()
             self.guarded.closed = True
-            self._captures.abandon_all("the shard is stopping")
+            self.captures.abandon_all("the shard is stopping")
         self._machine.threads.wake()
         try:
             self.storage.close(snapshot)

@@ -1,4 +1,4 @@
-"""A backup's side of shipments: putting their pieces together, appending records, and applying them."""
+"""A backup's side of shipments: putting their pieces together, and appending records."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,24 +9,22 @@ from embedps._core.jit import Bytes
 from embedps._core.limits import MAX_CALL_BYTES
 from embedps._wire.framing import DATA_OFFSET
 from embedps._wire.sockets import message_buffer
-from embedps.v1.control_pb2 import DigestRequest
 from embedps.v1.replication_pb2 import Shipment
 from embedps_server.log import kinds
 from embedps_server.log.folder import RESTORE, SNAPSHOT
 from embedps_server.log.frames import NO_DATA, Frame
-from embedps_server.log.recovery import replay
+from embedps_server.machine.threads import Threads
 from embedps_server.shard.replica import parcels
-from embedps_server.shard.replica_storage import ReplicaStorage
+from embedps_server.shard.replica.applier import MAY_SHRINK, Applier
+from embedps_server.shard.replica.storage import ReplicaStorage
 from embedps_server.shard.shard import Shard
-from embedps_server.store.state import ShardState
-
-_MAY_SHRINK = (kinds.COMMIT, kinds.OF_CALL["Clear"])
 
 
 class Receiver:
     """For one shipment at a time."""
 
-    def __init__(self, shard: Shard, storage: ReplicaStorage) -> None:
+    def __init__(self, shard: Shard, storage: ReplicaStorage, threads: Threads) -> None:
+        self._applier = Applier(shard, storage, threads)
         self._shard, self._storage, self._disk = shard, storage, storage.folder.disk
         self.draft = storage.folder.path / "incoming.tmp"
         # Of the whole that is under way: the records' bytes, and how many have come.
@@ -48,10 +46,11 @@ class Receiver:
         if file.kind not in (SNAPSHOT, RESTORE):
             raise InvalidArgument(f"expected a snapshot or a restore file, got {file.kind!r:.40}")
         is_whole = self._completes(shipment, data)
-        disk.make_folder(self.draft.parent)
-        if shipment.offset and disk.size(self.draft) != shipment.offset:
+        if not shipment.offset:
+            self._storage.make_room_for(self.draft, shipment.size, takes_reserve=file.kind == SNAPSHOT)
+        elif disk.size(self.draft) != shipment.size:
             raise Unavailable(f"{self.draft} was removed")
-        fd = disk.create(self.draft, overwrite=shipment.offset > 0)
+        fd = disk.create(self.draft, overwrite=True)
         try:
             disk.write(fd, [data], shipment.offset)
             # Piece by piece, so that no receipt waits for the whole.
@@ -80,6 +79,7 @@ class Receiver:
 
     def _append(self, frames: Sequence[Frame], first: int, check_term: Callable[[], None]) -> None:
         guarded, storage = self._shard.guarded, self._storage
+        self._applier.wait_until_ready(frames)
         with guarded.locked():
             check_term()
             state = guarded.require()
@@ -87,18 +87,9 @@ class Receiver:
                 raise Unavailable(f"expected record {storage.history.end + 1}, got {first}")
             try:
                 for frame in frames:
-                    storage.append_frame(frame, must_fit=frame.kind in (*_MAY_SHRINK, kinds.TERM))
+                    storage.append_frame(frame, must_fit=frame.kind in (*MAY_SHRINK, kinds.TERM))
             finally:
                 # The receipt need not wait for this.
-                guarded.defer(partial(self._apply, state, frames[: storage.history.end + 1 - first], first))
-
-    def _apply(self, state: ShardState, frames: Sequence[Frame], first: int) -> None:
-        storage = self._storage
-        for index, frame in enumerate(frames, first):
-            size_before = state.bytes if frame.kind in _MAY_SHRINK else 0
-            replay(storage.folder, state, frame)
-            if frame.kind == kinds.DIGEST:
-                self._shard.control.digests.begin(DigestRequest.FromString(frame.message).id, index, state)
-            if size_before:
-                storage.after_shrinking(state, size_before)
-        storage.after_record(state)
+                guarded.defer(
+                    partial(self._applier.apply, state, frames[: storage.history.end + 1 - first], first)
+                )

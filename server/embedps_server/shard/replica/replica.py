@@ -13,22 +13,22 @@ from embedps.v1.replication_pb2 import PollReply, PollRequest, Receipt, Shipment
 from embedps_server.config import ShardConfig
 from embedps_server.log.kinds import TERM
 from embedps_server.machine.machine import Machine
-from embedps_server.machine.threads import Pause, Steps
+from embedps_server.machine.threads import Steps, Turn
 from embedps_server.replication.backup import Promise
 from embedps_server.shard.replica.lifetime import Lifetime
 from embedps_server.shard.replica.receiver import Receiver
 from embedps_server.shard.replica.shipper import Shipper
+from embedps_server.shard.replica.storage import ReplicaStorage
 from embedps_server.shard.replica.term_lead import TermLead
-from embedps_server.shard.replica_storage import ReplicaStorage
+from embedps_server.shard.replica.upkeep import Upkeep
 from embedps_server.shard.shard import Shard
 from embedps_server.store.state import ShardState
 
 _log = logging.getLogger("embedps")
 
-_TEND_SECONDS = 1.0
 # A poll waits this long for the lead that it has begun, to save the coordinator another.
 _TAKE_OVER_SECONDS = 0.1
-_TURN_SECONDS = 1.0
+_TURN_SECONDS = _RESIGN_SECONDS = 1.0
 
 
 class Replica:
@@ -36,9 +36,9 @@ class Replica:
         assert isinstance(shard.storage, ReplicaStorage)
         self._config, self._shard, self._machine = config, shard, machine
         self._guarded, self._storage, self._threads = shard.guarded, shard.storage, machine.threads
-        self._receiver = Receiver(shard, shard.storage)
+        self._receiver = Receiver(shard, shard.storage, machine.threads)
         # Held through a shipment, and taken before the state's lock.
-        self._receiving = threading.Lock()
+        self._receiving = Turn(machine.threads)
         # Guards what follows. It is taken last, and never held while the disk works: polls must not wait.
         self._lock = threading.Lock()
         self._promise = Promise(1 + machine.random.getrandbits(63), shard.storage.history.last_term)
@@ -46,8 +46,10 @@ class Replica:
         self._lead: TermLead | None = None
         # Whether a worker is beginning a term or loading a state. There is one at a time.
         self._is_busy = self._has_resigned = False
+        # Not at the end if it has records that the next primary may lack: in a snapshot they cannot be cut.
+        self._may_snapshot = True
         self._lifetime.resume(has_state=shard.guarded.state is not None)
-        self._threads.start("tend", self._tend())
+        self._upkeep = Upkeep(shard, shard.storage, self._lifetime, lambda: self._is_busy, machine.threads)
 
     def _check_addressee(self, request: PollRequest | Shipment) -> None:
         config, state = self._config, self._guarded.state
@@ -94,14 +96,14 @@ class Replica:
             cluster=state.cluster if state else 0,
             last_term=history.last_term,
             end=history.end,
-            write_error=self._storage.write_error,
+            write_error=self._storage.watch.problem,
             pid=os.getpid(),
             node=config.node,
             folder=str(config.folder),
         )
         with self._lock:
             reply.process, reply.term = self._promise.process, self._promise.term
-            reply.life, reply.busy, lead = self._lifetime.life, self._is_busy, self._lead
+            reply.life, lead = self._lifetime.life, self._lead
         if lead is not None:
             lead.obey(order, reply)
         return reply
@@ -145,12 +147,12 @@ class Replica:
         self._check_addressee(shipment)
         if shipment.records:
             self._shard.wait_for_disk(len(data))
-        if not self._receiving.acquire(timeout=_TURN_SECONDS):
+        if not self._receiving.take(_TURN_SECONDS):
             raise Unavailable("the replica is still busy with an earlier shipment")
         try:
             return self._receive(shipment, data)
         finally:
-            self._receiving.release()
+            self._receiving.give_back()
 
     def _receive(self, shipment: Shipment, data: Bytes) -> Receipt:
         with self._lock:
@@ -211,28 +213,26 @@ class Replica:
                 self._guarded.lost = str(error)
             raise
 
-    def _tend(self) -> Steps:
-        """Writes the folder again if it is deleted, on an idle shard too."""
-        guarded = self._guarded
-        while True:
-            yield Pause(lambda: self._has_resigned, _TEND_SECONDS)
-            with suppress(Error, OSError), guarded.locked():
-                if self._has_resigned:
-                    return
-                if guarded.state is not None and not self._is_busy:
-                    self._storage.mend()
-                    self._lifetime.store_if_needed()
+    def apply_soon(self) -> None:
+        """For a caller that cannot do so itself once the receipt has gone."""
+        self._upkeep.apply_soon()
 
     def resign(self) -> None:
         with self._guarded.locked():
             self._shard.expiry.record_time()
+            lead, self._guarded.lead = self._guarded.lead, None
+        try:
+            if lead is not None and not lead.is_over:
+                lead.confirm(has_appended=True, patience=_RESIGN_SECONDS)
+        except Unavailable:
+            self._may_snapshot = False
         with self._lock:
             self._has_resigned = True
             self._end_outdated_lead()
-        self._threads.wake()
+        self._upkeep.stop()
 
     def close(self) -> None:
         self.resign()
         self._threads.wait(lambda: not self._is_busy)
         has_state = self._guarded.state is not None
-        self._shard.close(then=self._lifetime.pause if has_state else None)
+        self._shard.close(self._may_snapshot, then=self._lifetime.pause if has_state else None)

@@ -20,8 +20,8 @@ from embedps_server.replication.history import History
 from embedps_server.replication.primary import Remedy, remedy_for
 from embedps_server.shard.replica import parcels
 from embedps_server.shard.replica.peer_link import PeerLink
+from embedps_server.shard.replica.storage import ReplicaStorage
 from embedps_server.shard.replica.term_lead import TermLead
-from embedps_server.shard.replica_storage import ReplicaStorage
 
 _log = logging.getLogger("embedps")
 
@@ -31,6 +31,9 @@ _IDLE_SECONDS = 0.5
 _GRACE_SECONDS = 0.1
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS, _LONGEST_RETRY_OF_SNAPSHOT_SECONDS = 0.05, 0.5, 30.0
 _LOADING_SECONDS = 0.05
+# Calls wait this long for the file of a restore to arrive, and then go on without the replica.
+_RESTORE_SECONDS = 3.0
+_LEAST_KEPT_BYTES = 256 << 20
 # A replica is waited for once it is no more records behind than this.
 _NEAR = 8
 
@@ -105,6 +108,7 @@ class Shipper:
             if not receipt.busy:
                 return receipt
             self._give_up()
+            self._mind_the_disk()
             yield self._pause(_LOADING_SECONDS)
 
     def _meet(self) -> Generator[Pause | None, None, int]:
@@ -155,13 +159,22 @@ class Shipper:
                 receipt = self._send(Shipment(file=file, offset=offset, size=size), [piece])
                 if (offset := offset + len(piece)) >= size:
                     return receipt.life
-                self._check_disk()
+                if kind == RESTORE and self._now() - self._well_at > _RESTORE_SECONDS:
+                    self._give_up()
+                is_urgent = self._mind_the_disk() or self._lead.primary.awaits(self._replica)
                 # Half of the time is for training, if there is any.
-                yield self._pause(self._now() - began) if kind == SNAPSHOT and primary.end > end else None
+                yield self._pause(self._now() - began) if primary.end > end and not is_urgent else None
 
-    def _check_disk(self) -> None:
-        if self._tail is not None and self._storage.write_error:
+    def _mind_the_disk(self) -> bool:
+        """Whether calls are held back, since the journal that is kept for the replica has grown long."""
+        storage, folder = self._storage, self._storage.folder
+        if self._tail is None or not (kept := storage.bytes_kept_for_others()):
+            return False
+        if storage.write_error:
             raise Unavailable("this disk has no room to keep records for it")
+        if is_long := kept > max(folder.bytes(SNAPSHOT), _LEAST_KEPT_BYTES):
+            self._lead.limit(self._replica, 0)
+        return is_long
 
     def _keep_up(self, has: int) -> Steps:
         lead, primary, replica = self._lead, self._lead.primary, self._replica
@@ -192,7 +205,8 @@ class Shipper:
         """A restore comes first or not at all, since its file must come before it."""
         frames = self._lead.frames_from(first, parcels.PIECE_BYTES // 2)
         if frames is None:
-            self._check_disk()
+            if self._storage.write_error:
+                self._mind_the_disk()
             if self._tail is None or self._tail.index >= first:
                 self._use_tail(self._storage.tail_from(first))
             assert self._tail is not None

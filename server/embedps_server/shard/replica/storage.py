@@ -3,15 +3,48 @@
 import logging
 from pathlib import Path
 
-from embedps._core.errors import DataLoss
+from embedps._core.errors import DataLoss, Unavailable
+from embedps_server.config import ShardConfig
 from embedps_server.log.folder import JOURNAL, RESTORE, SNAPSHOT
+from embedps_server.log.frames import Frame
 from embedps_server.log.tail import Tail
+from embedps_server.machine.machine import Machine
+from embedps_server.shard.captures import Captures
 from embedps_server.shard.folder_storage import FolderStorage
+from embedps_server.shard.guarded_state import GuardedState
+from embedps_server.shard.replica.disk_watch import DiskWatch
 from embedps_server.store.state import ShardState
 
 
 class ReplicaStorage(FolderStorage):
     """What is read for another replica needs no lock: a race with a snapshot fails a checksum."""
+
+    def __init__(
+        self, config: ShardConfig, guarded: GuardedState, captures: Captures, machine: Machine
+    ) -> None:
+        super().__init__(config, guarded, captures, machine)
+        self.watch = DiskWatch(self.folder, machine.clock)
+        self._has_reserve = True
+
+    def append_frame(self, frame: Frame, must_fit: bool) -> None:
+        try:
+            with self.watch.writing():
+                super().append_frame(frame, must_fit)
+        except Unavailable:
+            self.watch.refused_bytes = frame.size
+            raise
+
+    def sync(self) -> None:
+        with self.watch.writing():
+            super().sync()
+
+    def hold_room(self, state_bytes: int, for_call: bool = True) -> None:
+        try:
+            super().hold_room(state_bytes, for_call)
+        except Unavailable:
+            if for_call:
+                self.watch.refused_bytes = self._reserve.wanted(state_bytes) - self._reserve.size
+            raise
 
     def check_present(self) -> None:
         """A folder that is deleted is written again from memory. A kill before that is a lost disk."""
@@ -31,14 +64,49 @@ class ReplicaStorage(FolderStorage):
             self._reserve.recount()
             self.snapshots.request()
 
-    def mend(self) -> None:
-        """Under the lock."""
+    def mend(self, state: ShardState) -> None:
+        """Under the lock. A backup's rows claim no room as they come, so its reserve grows here."""
         self.check_present()
         if self.snapshots.idle:
             try:
                 self.newest_snapshot()
             except DataLoss:
                 self.snapshots.request()
+            try:
+                self._reserve.hold_for(state.stored_bytes)
+                self._has_reserve = True
+            except OSError:
+                self._has_reserve = False
+
+    def probe(self) -> None:
+        """No lock."""
+        if self.watch.probe(self.write_error, self._has_reserve):
+            self.write_error = ""
+        else:
+            self.drop_spares()
+
+    def make_room_for(self, draft: Path, size: int, takes_reserve: bool) -> None:
+        """For a file from the primary. A snapshot replaces the state that the reserve is for. No lock."""
+        disk = self.folder.disk
+        disk.make_folder(self.folder.path)
+        self.drop_spares()
+        with self._guarded.locked():
+            if takes_reserve:
+                self._reserve.give_up()
+            fd = disk.create(draft)
+            try:
+                disk.allocate(fd, 0, size)
+            except OSError as error:
+                disk.remove(draft)
+                self.watch.refused_bytes = size
+                self._refuse(f"cannot write {draft}", error)
+            finally:
+                disk.close(fd)
+
+    def bytes_kept_for_others(self) -> int:
+        """Of the journals that the newest snapshot has replaced."""
+        folder, newest = self.folder, max(self.folder.numbers(SNAPSHOT), default=0)
+        return sum(folder.disk.size(folder.file(JOURNAL, n)) for n in folder.numbers(JOURNAL) if n < newest)
 
     def _kept_bases(self) -> dict[int, int]:
         """Of the journals that lead without a gap to the present one."""
