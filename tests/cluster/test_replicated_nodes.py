@@ -1,26 +1,46 @@
 """A head and two nodes with a replica each, whose catalog moves to etcd. The tests run in order."""
 
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import embedps
+from embedps_server.config import EtcdAccess
+from embedps_server.coordinator.etcd import Gateway
 from tests.support.cli import psctl_at
 from tests.support.etcd import Etcd
+from tests.support.kubernetes import need, run
 from tests.support.machines import IDS, Machines, training
 from tests.support.nodes import living, psctl
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
+PASSWORD = "open sesame"
 NODES = {"a": "127.0.0.2", "b": "127.0.0.3"}
 
 
 @pytest.fixture(scope="module")
 def etcd(tmp_path_factory):
-    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
-        yield etcd
+    """With TLS and a login. `catalog` is the head's option, and `access` are every node's."""
+    need("openssl")
+    folder = tmp_path_factory.mktemp("etcd")
+    cert, key, password = (str(folder / name) for name in ("cert.pem", "key.pem", "password"))
+    request = ("req", "-x509", "-nodes", "-newkey", "rsa:2048", "-days", "1", "-subj", "/O=test")
+    run("openssl", *request, "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert)
+    Path(password).write_text(PASSWORD + "\n")
+    tls = [f"--cert-file={cert}", f"--key-file={key}", f"--trusted-ca-file={cert}", "--client-cert-auth"]
+    with Etcd(folder, *tls, "--bcrypt-cost=4", scheme="https") as etcd:
+        gateway = Gateway(EtcdAccess((etcd.endpoint,), "test", cert, cert, key))
+        gateway.call("auth/user/add", {"name": "root", "password": PASSWORD})
+        gateway.call("auth/user/grant", {"user": "root", "role": "root"})
+        gateway.call("auth/enable", {})
+        files = {"ca": cert, "cert": cert, "key": key, "user": "root", "password-file": password}
+        access = [f"--etcd-{name}={value}" for name, value in files.items()]
+        yield SimpleNamespace(catalog=f"--catalog=etcd://{etcd.endpoint}/test", access=access)
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +48,9 @@ def machines(etcd, tmp_path_factory):
     with Machines(tmp_path_factory.mktemp("nodes"), shards=1, replicas=2) as machines:
         machines.up("--replicas=2")
         for name, host in NODES.items():
-            machines.join(name, host, f"--zone={name}")
+            machines.join(name, host, f"--zone={name}", *etcd.access)
         machines.wait_for("head", "serving at")
+        machines.wait_for("a", "the options for etcd have no effect")
         yield machines
 
 
@@ -67,7 +88,7 @@ def test_the_catalog_moves_to_etcd_and_a_node_takes_over_from_the_head(machines,
     before = replicas(client)
     with training(client):
         assert machines.stop("head") == 0
-        machines.up(f"--catalog=etcd://{etcd.endpoint}/test")
+        machines.up(etcd.catalog, *etcd.access)
         machines.wait_for("head", "with 1 shard of 2 replicas")
         wait_until(lambda: len(client.status().coordinator.standbys) == 2, "the standbys")
         machines.kill("head")
@@ -76,14 +97,14 @@ def test_the_catalog_moves_to_etcd_and_a_node_takes_over_from_the_head(machines,
     assert client.status().coordinator.address.partition(":")[0] in NODES.values()
 
 
-def test_all_nodes_start_again_without_the_head_and_one_without_its_folder(machines, client):
+def test_all_nodes_start_again_without_the_head_and_one_without_its_folder(machines, client, etcd):
     rows = client.table("sums").get(IDS)
     backup = next(each for each in client.status().shards[0].replicas if each.role == "backup")
     for name in sorted(NODES, key=lambda name: NODES[name] != backup.node):
         machines.kill(name)
     shutil.rmtree(backup.folder)
     for name, host in NODES.items():
-        machines.join(name, host)
+        machines.join(name, host, *etcd.access)
     assert [node for node, _ in replicas(client)] == list(NODES.values())
     np.testing.assert_array_equal(client.table("sums").get(IDS), rows)
     assert [digest.replicas for digest in client.verify()] == [2]
@@ -91,7 +112,7 @@ def test_all_nodes_start_again_without_the_head_and_one_without_its_folder(machi
 
 def test_a_head_that_returns_as_a_standby_still_decides_the_options(machines, client, etcd):
     with training(client):
-        machines.up(f"--catalog=etcd://{etcd.endpoint}/test", "--memory-budget=64MiB")
+        machines.up(etcd.catalog, *etcd.access, "--memory-budget=64MiB")
         wait_until(lambda: client.status().shards[0].memory_budget == 64 << 20, "the new budget")
         replicas(client)
 
@@ -102,3 +123,5 @@ def test_down_through_a_standby_ends_every_node_cleanly(machines, client):
     assert not psctl("down", "--address", ",".join(standbys), env=machines.env).stderr
     assert [process.wait(60) for process in machines.running.values()] == [0, 0, 0]
     assert not living(processes)
+    files = [file for file in machines.folder.rglob("*") if file.is_file()]
+    assert [file for file in files if PASSWORD.encode() in file.read_bytes()] == []

@@ -75,10 +75,10 @@ def deploy_for_nodes(cluster: ClusterSettings, node: NodeSettings, join_token: s
     named_actors.create(CoordinatorOfNodes, COORDINATOR, cluster, node, join_token, True)
     while not _has_got(COORDINATOR, lambda state: state.tried):
         pass
-    where = join_address(node.advertise, cluster.join_port)
-    say.progress(f"waiting for nodes ({cluster.nodes}): on each, run psctl join {where}", listening=True)
     if cluster.catalog and not _within_patience("knows_who_is_in_charge"):
         say.warn(_waiting_for_etcd(cluster))
+    where = join_address(node.advertise, cluster.join_port)
+    say.progress(f"waiting for nodes ({cluster.nodes}): on each, run psctl join {where}", listening=True)
     while not _has_got(COORDINATOR, lambda state: state.serving) or _ask("obstacles") is None:
         time.sleep(_POLL_S)
     deadline = time.monotonic() + _PATIENCE_S

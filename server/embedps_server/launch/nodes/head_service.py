@@ -38,14 +38,13 @@ class HeadService:
         # Guards the plan and the roster, and orders what the coordinator is told.
         self._lock = threading.Lock()
         self._plan = plan_of(cluster, node)
-        self._roster = self._roster_from(*recall_placement(node.data_dir))
+        self._roster = self._roster_from(cluster, *recall_placement(node.data_dir))
         self._remembered: Sequence[Site] = self._roster.sites
         self._write_failure = ""
         self._host = Host(Listener(node.host, cluster.join_port), Security(join_token))
         self._host.start([(nodes_pb2.DESCRIPTOR.services_by_name["Head"], self)])
 
-    def _roster_from(self, sites: Sequence[Site], shards: int) -> Attendance:
-        cluster = self._cluster
+    def _roster_from(self, cluster: ClusterSettings, sites: Sequence[Site], shards: int) -> Attendance:
         before = sites[: cluster.seats] if shards == cluster.shards else []
         if cluster.replicas == 1:
             return Roster(cluster.shards, cluster.nodes, before, Clock())
@@ -82,8 +81,7 @@ class HeadService:
         if not roster.sites:
             return NodeOrders()
         self._remember()
-        if self.coordinator:
-            self.coordinator.relocate(shard_addresses(roster.sites, self._cluster))
+        self._relocate()
         return NodeOrders(
             settings=self._plan.settings,
             seats=roster.seats_of(report.identity),
@@ -91,6 +89,12 @@ class HeadService:
             outdated=roster.outdated_on(report.identity),
             discarded=roster.discarded_on(report.identity),
         )
+
+    def _relocate(self) -> None:
+        if self.coordinator:
+            # With more seats than it knows of, this coordinator is about to be restarted.
+            sites = self._roster.sites[: self._cluster.seats]
+            self.coordinator.relocate(shard_addresses(sites, self._cluster))
 
     def StandBy(self, request: nodes_pb2.StandByRequest, _context: Any) -> nodes_pb2.StandByReply:
         raise Unavailable("this head keeps the catalog in a file, and has no standbys")

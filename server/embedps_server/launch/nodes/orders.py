@@ -41,7 +41,7 @@ def plan_of(cluster: ClusterSettings, node: NodeSettings) -> Plan:
     return Plan(settings=settings, standby=standby)
 
 
-def cluster_of(orders: NodeOrders) -> ClusterSettings:
+def cluster_of(orders: NodeOrders | Plan) -> ClusterSettings:
     settings, standby = orders.settings, orders.standby
     return ClusterSettings(
         settings.shards,

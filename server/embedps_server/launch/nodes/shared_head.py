@@ -16,7 +16,7 @@ from embedps_server.config import ShardAddress
 from embedps_server.launch.nodes.attendance import REPORT_SECONDS, SILENT_SECONDS
 from embedps_server.launch.nodes.calls import call_once
 from embedps_server.launch.nodes.head_service import HeadService
-from embedps_server.launch.nodes.orders import check_follows
+from embedps_server.launch.nodes.orders import check_follows, cluster_of
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
 from embedps_server.launch.sites import recall_placement, shard_addresses, sites_from_json, sites_to_json
 from embedps_server.machine.addresses import join_address, split_address
@@ -94,8 +94,8 @@ class SharedHead(HeadService):
         with self._lock:
             if not self._is_head and stored.HasField("plan"):
                 self._plan = stored.plan
-            self._roster = self._roster_from(*placement)
-            coordinator.relocate(shard_addresses(self._roster.sites, self._cluster))
+            self._roster = self._roster_from(cluster_of(self._plan), *placement)
+            self._relocate()
             self._stored, self._checked_at, self._refusal = stored, time.monotonic(), None
             self._charge = charge
 
@@ -103,9 +103,6 @@ class SharedHead(HeadService):
         with self._lock:
             plan, sites = self._plan, self._roster.sites
         latest = Placement(plan=plan, sites=sites_to_json(sites, self._cluster.shards) if sites else "")
-        if plan.settings.replicas != self._cluster.replicas:
-            # This coordinator is about to be restarted with more seats, which it knows nothing of.
-            latest.sites = self._stored.sites
         if latest != self._stored:
             coordinator.write_placement(latest.SerializeToString())
             self._stored = latest
@@ -129,11 +126,15 @@ class SharedHead(HeadService):
     def _leads(self) -> bool:
         return self.coordinator is not None and 0 != self._charge == self.coordinator.charge
 
+    def _is_sure(self) -> bool:
+        """Whether this coordinator is still in charge, and knows of every seat."""
+        return self._checked_at is not None and self._plan.settings.replicas == self._cluster.replicas
+
     def can_do_without(self, seat: int) -> bool:
-        return self._checked_at is not None and super().can_do_without(seat)
+        return self._is_sure() and super().can_do_without(seat)
 
     def all_in_step(self) -> bool:
-        return self._checked_at is not None and super().all_in_step()
+        return self._is_sure() and super().all_in_step()
 
     def _orders_for(self, report: NodeReport) -> NodeOrders:
         if not self._leads():
@@ -165,6 +166,7 @@ class SharedHead(HeadService):
         check_follows(plan, self._plan)
         log.info("the head at %s has other options: passing them on to the nodes", host)
         self._plan = plan
+        self._roster = self._roster_from(cluster_of(plan), self._roster.sites, self._cluster.shards)
 
     def addresses(self) -> tuple[ShardAddress, ...]:
         """The coordinator cannot wait for them, since it is the one to read them from etcd."""
