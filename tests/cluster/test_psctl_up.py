@@ -19,6 +19,7 @@ import pytest
 import embedps
 from embedps_server import LocalCluster
 from embedps_server.machine.addresses import accepts_connections, reserve_ports
+from tests.support.dashboard import dashboard_queries
 from tests.support.nodes import PSCTL, clean_environment, living, psctl
 from tests.support.waiting import wait_until
 
@@ -109,10 +110,7 @@ def test_the_dashboard_asks_only_for_metrics_that_exist(up):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     pages = [opener.open(f"http://127.0.0.1:{up.port + 3 + offset}/metrics").read() for offset in range(3)]
     served = set(re.findall(r"^embedps_\w+", b"".join(pages).decode(), re.MULTILINE))
-    dashboard = Path(__file__).parents[2] / "deploy" / "monitoring" / "dashboard.json"
-    queries = [
-        target["expr"] for panel in json.loads(dashboard.read_text())["panels"] for target in panel["targets"]
-    ]
+    queries = dashboard_queries(need_replicas=False)
     wanted = set(re.findall(r"embedps_\w+", " ".join(queries)))
     assert wanted
     assert wanted <= served

@@ -39,6 +39,7 @@ ASSIGNED_IDS = {
     "checkpoints": {"existingClaim": "nfs"},
     "disruptionBudget": False,
 }
+REPLICATED = yaml.safe_load(CHART.with_name("values.replicated.yaml").read_text())
 # It stands in for the Prometheus Operator's, and checks no field.
 POD_MONITORS = """
 apiVersion: apiextensions.k8s.io/v1
@@ -84,7 +85,11 @@ def test_the_namespace_refuses_a_pod_that_is_not_restricted(namespace):
         namespace.kubectl("run", "plain", "--image=none")
 
 
-@pytest.mark.parametrize("values", [{}, EVERYTHING, ASSIGNED_IDS], ids=["defaults", "everything", "assigned"])
+@pytest.mark.parametrize(
+    "values",
+    [{}, EVERYTHING, ASSIGNED_IDS, REPLICATED],
+    ids=["defaults", "everything", "assigned", "replicated"],
+)
 def test_all_pods_are_admitted_before_any_is_ready(namespace, values):
     # Helm 3 lets the server drop fields that it does not know, and kubectl does not.
     manifests = namespace.helm("template", "embedps", CHART, values=values)
@@ -101,7 +106,9 @@ def test_all_pods_are_admitted_before_any_is_ready(namespace, values):
         resources = spec["containers"][0]["resources"]
         assert resources["requests"]["memory"] == resources["limits"]["memory"]
         assert selects(services[spec["subdomain"]]["spec"]["selector"], pod)
-        assert selects(services["embedps"]["spec"]["selector"], pod) == (name == "embedps-head-0")
+        assert selects(services["embedps"]["spec"]["selector"], pod) == (
+            name == "embedps-head-0" or "etcd" in values
+        )
 
 
 def test_scrapers_find_every_pod_at_the_port_that_it_serves(namespace):
@@ -157,17 +164,23 @@ def test_a_second_rendering_cannot_replace_the_tokens(namespace):
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [({"shards": 3}, "shards must stay 2"), ({"nodes": 1}, "nodes must be at least 2")],
-    ids=["shards", "nodes"],
+    [
+        ({"shards": 3}, "shards must stay 2"),
+        ({"nodes": 1}, "nodes must be at least 2"),
+        ({"replicas": 1}, "replicas must be at least 2"),
+    ],
+    ids=["shards", "nodes", "replicas"],
 )
 def test_a_serving_cluster_may_only_gain_nodes(namespace, values, message):
-    namespace.install({})
+    # Only with one replica may there be one node.
+    before = {"replicas": 2} if "replicas" in values else {}
+    namespace.install(before)
     namespace.report_running(namespace.pods(3)["embedps-head-0"], ready=True)
     wait_until(lambda: namespace.all("statefulsets")["embedps-head"]["status"].get("readyReplicas"))
     with pytest.raises(Refused, match=message):
         namespace.install(values)
     assert {each["metadata"]["generation"] for each in namespace.all("statefulsets").values()} == {1}
-    namespace.install({"nodes": 3})
+    namespace.install({**before, "nodes": 3})
     assert "embedps-node-2" in namespace.pods(4)
 
 

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import embedps
+from embedps_server.config import MAX_REPLICAS
 from embedps_server.launch.settings import MAX_SHARDS
 from tests.support.kubernetes import CHART, Refused, helm, need, render
 
@@ -18,6 +19,10 @@ CONTAINER = f"{POD}.containers.0"
 CLAIM = "spec.volumeClaimTemplates.0.spec"
 URI = {"checkpoints.uri": "s3://bucket/a?region=eu-west-1&b=c"}
 MONITOR = {"metrics.podMonitor.enabled": True}
+ETCD = {"etcd.endpoints": ["e0:2379", "e1:2379"]}
+CATALOG = "--catalog=etcd://e0:2379,e1:2379"
+PODS = "embedps-pods.default.svc.cluster.local"
+TWO = {"replicas": 2}
 TOLERATION = {"key": "pool", "operator": "Exists"}
 
 # The value that is tried comes last. Then: the objects that it changes, where, and to what or to hold what.
@@ -29,6 +34,22 @@ EFFECTS = [
     ({"shards": MAX_SHARDS}, ["head"], f"{CONTAINER}.args", f"--shards={MAX_SHARDS}"),
     ({"nodes": 1}, ["head"], f"{CONTAINER}.args", "--nodes=1"),
     ({"nodes": 1}, ["node"], "spec.replicas", 1),
+    (TWO, ["head"], f"{CONTAINER}.args", "--replicas=2"),
+    ({**TWO, "minReplicas": 2}, ["head"], f"{CONTAINER}.args", "--min-replicas=2"),
+    ({**TWO, "repairAfterSeconds": 10**7}, ["head"], f"{CONTAINER}.args", "--repair-after=10000000"),
+    ({"node.zones": True}, ["node"], f"{CONTAINER}.args", "--zone=$(ZONE)"),
+    ({"node.zones": True}, ["node"], f"{POD}.topologySpreadConstraints.0.maxSkew", 1),
+    (ETCD, ["head"], f"{CONTAINER}.args", f"{CATALOG}/default.embedps"),
+    (ETCD, ["node"], f"{CONTAINER}.args", f"embedps-head-0.{PODS},{PODS}"),
+    (ETCD, ["node"], f"{CONTAINER}.ports.2.name", "coordinator"),
+    ({**ETCD, "etcd.name": "ours"}, ["head"], f"{CONTAINER}.args", f"{CATALOG}/ours"),
+    ({**ETCD, "etcd.caSecret": "ca"}, BOTH, f"{POD}.volumes.3.secret.secretName", "ca"),
+    (
+        {**ETCD, "etcd.caSecret": "ca", "etcd.certSecret": "c"},
+        BOTH,
+        f"{POD}.volumes.4.secret.secretName",
+        "c",
+    ),
     ({"durability": "fsync"}, ["head"], f"{CONTAINER}.args", "--durability=fsync"),
     *(
         effect
@@ -117,9 +138,21 @@ def test_a_value_has_its_effect(settings, names, path, expected):
         assert not holds(without_it, name, path, expected)
 
 
+LOGIN = {"etcd.user": "ps", "etcd.passwordSecret": "login"}
+
+
+def test_the_login_for_etcd_reaches_every_pod():
+    for name in BOTH:
+        assert holds(ETCD | LOGIN, name, f"{CONTAINER}.args", "--etcd-user=ps")
+        assert holds(ETCD | LOGIN, name, f"{POD}.volumes.3.secret.secretName", "login")
+        assert holds(
+            ETCD | LOGIN, name, f"{CONTAINER}.volumeMounts.4.mountPath", "/etc/embedps/etcd-password"
+        )
+
+
 def test_every_value_is_tried():
     defaults = yaml.safe_load((CHART / "values.yaml").read_text())
-    assert set(leaves(defaults)) == {[*effect[0]][-1] for effect in EFFECTS}
+    assert set(leaves(defaults)) == {[*effect[0]][-1] for effect in EFFECTS} | set(LOGIN)
 
 
 @pytest.mark.parametrize(
@@ -130,12 +163,22 @@ def test_every_value_is_tried():
             ({f"{parent}.typo": "x"}, "typo")
             for parent in (
                 *("image", "head", "node", "node.resources", "node.storage", "tokens", "tls", "checkpoints"),
-                *("metrics", "metrics.podMonitor", "podSecurityContext"),
+                *("metrics", "metrics.podMonitor", "podSecurityContext", "etcd"),
             )
         ),
         ({"shards": 0}, "shards"),
         ({"shards": MAX_SHARDS + 1}, "shards"),
         ({"nodes": 1.5}, "nodes"),
+        ({"replicas": 3}, "not be more than nodes"),
+        ({"replicas": MAX_REPLICAS + 1, "nodes": 9}, "replicas"),
+        ({"minReplicas": 2}, "not be more than replicas"),
+        ({**TWO, "durability": "none"}, "journal or fsync"),
+        ({"repairAfterSeconds": 60}, "needs two replicas"),
+        ({**TWO, "repairAfterSeconds": 5}, "repairAfterSeconds"),
+        ({"etcd.endpoints": ["https://etcd:2379"]}, "endpoints"),
+        ({"etcd.caSecret": "ca"}, "need etcd.endpoints"),
+        ({**ETCD, "etcd.certSecret": "c"}, "needs etcd.caSecret"),
+        ({**ETCD, "etcd.user": "ps"}, "go together"),
         ({"durability": "always"}, "durability"),
         ({"image.tag": 1.10}, "tag"),
         ({"node.antiAffinity": "hard"}, "antiAffinity"),

@@ -7,8 +7,6 @@ import re
 import select
 import subprocess
 import sys
-import urllib.parse
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +15,7 @@ import pytest
 
 import embedps
 from tests.support.compose import NODES, PUBLISHED_ADDRESS, TOKEN_FILE, Stack
+from tests.support.dashboard import ask_prometheus, dashboard_queries
 from tests.support.docker import ROOT, docker
 from tests.support.waiting import wait_until
 
@@ -88,15 +87,8 @@ def test_the_read_token_only_reads_on_every_node(stack, client):
     client.drop_table("served")
 
 
-def ask_prometheus(query):
-    url = "http://127.0.0.1:9090/api/v1/query?" + urllib.parse.urlencode({"query": query})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-        return [each for each in json.load(reply)["data"]["result"] if each["value"][1] != "NaN"]
-
-
 def test_prometheus_scrapes_every_process_and_answers_the_dashboard(stack, client):
-    dashboard = json.loads((ROOT / "deploy" / "monitoring" / "dashboard.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    queries = dashboard_queries(need_replicas=False)
     assert len(queries) > 10
     table, ids = client.create_table("watched", 2, 1000, optimizer=embedps.optim.SGD(1.0)), np.arange(100)
 
@@ -104,9 +96,7 @@ def test_prometheus_scrapes_every_process_and_answers_the_dashboard(stack, clien
         table.push_gradient(table.lookup(ids), np.ones((len(ids), 2), np.float32))
         table.lookup(ids, train=False)
         with contextlib.suppress(OSError):
-            queries[:] = [
-                each for each in queries if not ask_prometheus(each.replace("$__rate_interval", "1m"))
-            ]
+            queries[:] = [each for each in queries if not ask_prometheus(each)]
             return not queries and len(ask_prometheus("up == 1")) == len(NODES)
 
     stack("up", "--build", "--wait", "prometheus")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.compose import NO_COMPOSE, NODES, Stack, compose_program
+from tests.support.compose import NO_COMPOSE, NODES, REPLICATED_FILE, Stack, compose_program
 
 
 @pytest.fixture(scope="module")
@@ -32,3 +32,17 @@ def test_the_variables_reach_the_services_and_each_has_a_limit(services):
     assert services["head"]["build"]["args"] == {"BASE_IMAGE": "another/base:1"}
     limits = {name: int(service["mem_limit"]) for name, service in services.items()}
     assert [limits[name] >> 30 for name in NODES] == [3, 9, 9]
+
+
+def test_replicated_nodes_have_a_volume_each_and_only_they_reach_etcd(services):
+    printed = Stack(file=REPLICATED_FILE)("--profile", "*", "config", "--format", "json")
+    replicated, members = json.loads(printed)["services"], ["head", "node-0", "node-1", "node-2"]
+    for name in members:
+        volumes = {each["target"]: each["source"] for each in replicated[name]["volumes"]}
+        assert volumes["/var/lib/embedps/data"] == name
+        assert replicated[name]["read_only"]
+        assert not replicated[name].get("ports")
+    beside_etcd = {name for name, each in replicated.items() if "catalog" in each.get("networks", ())}
+    assert (beside_etcd, list(replicated["etcd"]["networks"])) == ({"etcd", *members}, ["catalog"])
+    (settings,) = (each["source"] for each in replicated["prometheus"]["volumes"] if each["type"] == "bind")
+    assert all(f"{name}:7778" in Path(settings).read_text() for name in members)

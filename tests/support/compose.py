@@ -11,6 +11,7 @@ import embedps
 from tests.support.docker import ROOT, answer_to, docker, output_of
 
 COMPOSE_FILE = ROOT / "deploy" / "compose.yaml"
+REPLICATED_FILE = ROOT / "deploy" / "compose.replicated.yaml"
 NODES = ("head", "shard-0", "shard-1")
 NO_COMPOSE = "neither docker-compose nor docker compose is Compose 2 or later"
 TOKEN_FILE = "/var/lib/embedps/token/value"
@@ -28,10 +29,10 @@ def compose_program():
 class Stack:
     """Call it with Compose's arguments. As a context manager, it removes all that it made."""
 
-    def __init__(self, *more_files, **variables):
+    def __init__(self, *more_files, file=COMPOSE_FILE, **variables):
         self.project = f"embedps-test-{uuid.uuid4().hex[:8]}"
         self.network = f"{self.project}_default"
-        self.files = [COMPOSE_FILE, *more_files]
+        self.files = [file, *more_files]
         self._program = compose_program()
         assert self._program, NO_COMPOSE
         kept = {name: value for name, value in os.environ.items() if not name.startswith("EMBEDPS_")}

@@ -11,8 +11,14 @@ image:
 
 # Fixed once the volumes hold a cluster.
 shards: 2
-# The pods that hold the shards. A shard stays on the one that it was first given to.
+# The pods that hold the shards. With one replica, a shard stays on the one that it was first given to.
 nodes: 2
+# Copies of each shard, each on another node. It can be raised later, but not lowered.
+replicas: 1
+# With fewer of a shard's replicas in step, changes wait.
+minReplicas: 1
+# How long a node may be away before its replicas are rebuilt on others. 0 means the default, 300.
+repairAfterSeconds: 0
 # journal, fsync or none: see docs/durability.md.
 durability: journal
 
@@ -40,6 +46,23 @@ node:
   tolerations: []
   # Whether a machine for each node is preferred or required.
   antiAffinity: preferred
+  # Spread the nodes over zones, and a shard's replicas too. For the latter, Kubernetes must copy the
+  # label topology.kubernetes.io/zone from machines to pods (PodTopologyLabelsAdmission).
+  zones: false
+
+# An etcd that you run, for the catalog. With it, every node can take over from the head.
+etcd:
+  # Such as [etcd-0.etcd:2379, etcd-1.etcd:2379, etcd-2.etcd:2379].
+  endpoints: []
+  # Tells this cluster's keys from others'. Default: the namespace and the release.
+  name: ""
+  # A Secret with the key ca.crt. Turns TLS on.
+  caSecret: ""
+  # A Secret with the keys tls.crt and tls.key, if etcd asks for a certificate.
+  certSecret: ""
+  user: ""
+  # A Secret with the key password.
+  passwordSecret: ""
 
 tokens:
   # A Secret with the keys token, read-token and join-token. Default: one is generated.

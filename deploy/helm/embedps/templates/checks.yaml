@@ -15,6 +15,31 @@
   {{- end }}
 {{- end }}
 
+{{- if gt (int .Values.replicas) (int .Values.nodes) }}
+  {{- fail "replicas must not be more than nodes: no two of a shard share one" }}
+{{- end }}
+{{- if gt (int .Values.minReplicas) (int .Values.replicas) }}
+  {{- fail "minReplicas must not be more than replicas" }}
+{{- end }}
+{{- if and (gt (int .Values.replicas) 1) (eq .Values.durability "none") }}
+  {{- fail "replicas need durability journal or fsync" }}
+{{- end }}
+{{- if and .Values.repairAfterSeconds (eq (int .Values.replicas) 1) }}
+  {{- fail "repairAfterSeconds needs two replicas or more" }}
+{{- end }}
+
+{{- with .Values.etcd }}
+  {{- if and (or .name .caSecret .certSecret .user .passwordSecret) (not .endpoints) }}
+    {{- fail "the other values of etcd need etcd.endpoints" }}
+  {{- end }}
+  {{- if and .certSecret (not .caSecret) }}
+    {{- fail "etcd.certSecret needs etcd.caSecret" }}
+  {{- end }}
+  {{- if ne (empty .user) (empty .passwordSecret) }}
+    {{- fail "etcd.user and etcd.passwordSecret go together" }}
+  {{- end }}
+{{- end }}
+
 {{- if and .Values.metrics.podMonitor.labels (not .Values.metrics.podMonitor.enabled) }}
   {{- fail "metrics.podMonitor.labels needs metrics.podMonitor.enabled" }}
 {{- end }}
@@ -26,6 +51,10 @@
   {{- $nodes := get $head.metadata.annotations "embedps/nodes" }}
   {{- if ne (int .Values.shards) (int $shards) }}
     {{- fail (print "shards must stay " $shards ": to change it, restore a checkpoint in a new release") }}
+  {{- end }}
+  {{- $replicas := get $head.metadata.annotations "embedps/replicas" }}
+  {{- if lt (int .Values.replicas) (int $replicas) }}
+    {{- fail (print "replicas must be at least " $replicas ": it cannot be lowered") }}
   {{- end }}
   {{- if lt (int .Values.nodes) (int $nodes) }}
     {{- fail (print "nodes must be at least " $nodes ": a shard stays on the node that has its volume") }}

@@ -1,4 +1,4 @@
-# Where clients connect.
+# Where clients connect. With etcd, every pod has a coordinator.
 apiVersion: v1
 kind: Service
 metadata:
@@ -9,7 +9,9 @@ metadata:
 spec:
   selector:
     {{- include "embedps.selector" . | nindent 4 }}
+    {{- if not .Values.etcd.endpoints }}
     app.kubernetes.io/component: head
+    {{- end }}
   ports:
     - {name: coordinator, port: 7780, targetPort: coordinator}
 ---

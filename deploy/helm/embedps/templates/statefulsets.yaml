@@ -2,6 +2,8 @@
 {{- $domain := include "embedps.podDomain" . }}
 {{- $head := printf "%s-head-0.%s" $name $domain }}
 {{- $values := .Values }}
+{{- $etcd := .Values.etcd }}
+{{- $etcdSecrets := dict "etcd-ca" $etcd.caSecret "etcd-cert" $etcd.certSecret "etcd-password" $etcd.passwordSecret }}
 {{- $annotations := deepCopy ($values.podAnnotations | default dict) }}
 {{- if $values.metrics.annotations }}
 {{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "7778" "prometheus.io/path" "/metrics") }}
@@ -24,6 +26,7 @@ metadata:
     # What the next upgrade is checked against.
     embedps/shards: {{ $values.shards | quote }}
     embedps/nodes: {{ $values.nodes | quote }}
+    embedps/replicas: {{ $values.replicas | quote }}
   {{- end }}
 spec:
   replicas: {{ eq $role "head" | ternary 1 $values.nodes }}
@@ -83,6 +86,15 @@ spec:
           {{ . }}DuringSchedulingIgnoredDuringExecution:
             {{- eq . "required" | ternary $apart (dict "weight" 100 "podAffinityTerm" $apart) | list | toYaml | nindent 12 }}
       {{- end }}
+      {{- if $own.zones }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: topology.kubernetes.io/zone
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- toYaml $selector | nindent 14 }}
+      {{- end }}
       containers:
         - name: embedps
           image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default $.Chart.AppVersion) | quote }}
@@ -93,6 +105,14 @@ spec:
             - up
             - --shards={{ $values.shards }}
             - --nodes={{ $values.nodes }}
+            - --replicas={{ $values.replicas }}
+            - --min-replicas={{ $values.minReplicas }}
+            {{- with $values.repairAfterSeconds }}
+            - --repair-after={{ int . }}
+            {{- end }}
+            {{- with $etcd.endpoints }}
+            - {{ printf "--catalog=etcd://%s/%s" (join "," .) ($etcd.name | default (print $.Release.Namespace "." $.Release.Name)) | quote }}
+            {{- end }}
             - --durability={{ $values.durability }}
             - --read-token-file=/etc/embedps/tokens/read-token
             {{- if not $values.tls.existingSecret }}
@@ -102,7 +122,11 @@ spec:
             - {{ print "--checkpoint-dir=" ($values.checkpoints.uri | default "/var/lib/embedps/checkpoints") | quote }}
             {{- else }}
             - join
-            - {{ $head }}
+            {{- /* The name of all pods lets a node with an empty volume find the cluster without the head. */}}
+            - {{ $head }}{{ if $etcd.endpoints }},{{ $domain }}{{ end }}
+            {{- if $own.zones }}
+            - --zone=$(ZONE)
+            {{- end }}
             {{- end }}
             - "--host={{ if $values.ipv6 }}::{{ else }}0.0.0.0{{ end }}"
             - --advertise=$(POD_NAME).{{ $domain }}
@@ -110,19 +134,33 @@ spec:
             {{- if $values.tls.existingSecret }}
             - --tls-cert=/etc/embedps/tls/tls.crt
             - --tls-key=/etc/embedps/tls/tls.key
-            {{- if eq $role "head" }}
             - --tls-ca=/etc/embedps/tls/ca.crt
             {{- end }}
+            {{- if $etcd.caSecret }}
+            - --etcd-ca=/etc/embedps/etcd-ca/ca.crt
+            {{- end }}
+            {{- if $etcd.certSecret }}
+            - --etcd-cert=/etc/embedps/etcd-cert/tls.crt
+            - --etcd-key=/etc/embedps/etcd-cert/tls.key
+            {{- end }}
+            {{- with $etcd.user }}
+            - {{ print "--etcd-user=" . | quote }}
+            - --etcd-password-file=/etc/embedps/etcd-password/password
             {{- end }}
           env:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            {{- if $own.zones }}
+            - name: ZONE
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}
+            {{- end }}
             - {name: EMBEDPS_DATA_DIR, value: /var/lib/embedps/data}
             - {name: EMBEDPS_TOKEN_FILE, value: /etc/embedps/tokens/token}
             - {name: EMBEDPS_JOIN_TOKEN_FILE, value: /etc/embedps/tokens/join-token}
             # For psctl under kubectl exec.
-            - {name: EMBEDPS_ADDRESS, value: "{{ $head }}:7780"}
+            - {name: EMBEDPS_ADDRESS, value: "{{ if $etcd.endpoints }}$(POD_NAME).{{ $domain }}{{ else }}{{ $head }}{{ end }}:7780"}
             {{- if $values.tls.existingSecret }}
             - {name: EMBEDPS_CA_FILE, value: /etc/embedps/tls/ca.crt}
             {{- end }}
@@ -132,7 +170,7 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: 7778}
-            {{- if eq $role "head" }}
+            {{- if or (eq $role "head") $etcd.endpoints }}
             - {name: join, containerPort: 7779}
             - {name: coordinator, containerPort: 7780}
             {{- end }}
@@ -163,6 +201,11 @@ spec:
             {{- if $values.checkpoints.existingClaim }}
             - {name: checkpoints, mountPath: /var/lib/embedps/checkpoints}
             {{- end }}
+            {{- range $volume, $secret := $etcdSecrets }}
+            {{- if $secret }}
+            - {name: {{ $volume }}, mountPath: /etc/embedps/{{ $volume }}, readOnly: true}
+            {{- end }}
+            {{- end }}
       volumes:
         - name: tmp
           emptyDir: {}
@@ -181,6 +224,13 @@ spec:
         - name: checkpoints
           persistentVolumeClaim:
             claimName: {{ quote . }}
+        {{- end }}
+        {{- range $volume, $secret := $etcdSecrets }}
+        {{- if $secret }}
+        - name: {{ $volume }}
+          secret:
+            secretName: {{ quote $secret }}
+        {{- end }}
         {{- end }}
   volumeClaimTemplates:
     - apiVersion: v1
