@@ -12,6 +12,7 @@ from dataclasses import replace
 from benchmarks.harness.bench import GB, SHARED_MEMORY, SOCKET, Bench, Site
 from benchmarks.harness.figures import Figure, at_most, median_of
 from benchmarks.harness.rounds import training
+from benchmarks.harness.totals import Totals
 from benchmarks.harness.worker import Worker
 
 _CALLER = "benchmarks.contenders.steady_caller:SteadyCaller"
@@ -27,7 +28,8 @@ def step(bench: Bench) -> Iterator[Figure]:
                 f"{name}, {transport}": own.new_cluster(replicas=replicas).entrant(transport, bench.workload)
                 for name, replicas in (("one", 1), ("two", 2))
             }
-            totals = own.totals(entrants)
+            # Replicas take snapshots half as often, so it takes twice the steps to see as many.
+            totals = Totals(entrants, own.rounds(16), max(own.scaled(50), 5), warmup_rounds=6)
             yield from totals.times()
             one, two = entrants
             ratio = totals.lead(one, two, at_most(1.6))

@@ -38,6 +38,7 @@ _GAIN_SHARE, _LEAST_GAIN_BYTES = 8, 256 << 10
 
 class FolderStorage(Storage):
     durable = True
+    _snapshot_rarity = 1
 
     def __init__(
         self, config: ShardConfig, guarded: GuardedState, captures: Captures, machine: Machine
@@ -53,7 +54,8 @@ class FolderStorage(Storage):
             guarded,
             captures,
             machine.threads,
-            partial(SnapshotWriter, folder, journal, reserve, captures, machine),
+            partial(SnapshotWriter, folder, journal, reserve, captures, machine, self._snapshot_rarity),
+            self._snapshot_rarity,
         )
 
     @property

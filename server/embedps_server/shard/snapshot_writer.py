@@ -17,7 +17,7 @@ from embedps_server.store.state import ShardState
 
 # Some file systems take long to give or take back much room at once, and the journal would wait for them.
 _STEP_BYTES = 32 << 20
-# Journal files are kept for another use up to this many times the state.
+# Journal files are kept for another use up to this many times the state, and more if snapshots are rarer.
 _SPARES_RATIO = 2
 
 
@@ -31,11 +31,13 @@ class SnapshotWriter:
         reserve: Reserve,
         captures: Captures,
         machine: Machine,
+        rarity: float,
         state: ShardState,
         cleanup: ExitStack,
     ) -> None:
         self._folder, self._reserve, self._captures, self._machine = folder, reserve, captures, machine
         self._state, self.state_bytes, self._stored_bytes = state.copy(), state.bytes, state.stored_bytes
+        self._most_spare_bytes = int(rarity * _SPARES_RATIO * self.state_bytes)
         reserve.making_way(journal.rotate)
         self._journal, self._number, self._history = journal, journal.number, journal.history
         self._path = folder.file(SNAPSHOT, self._number)
@@ -82,7 +84,7 @@ class SnapshotWriter:
             self._machine.halt(f"{self._path}: {error.strerror}")
 
     def _remove_replaced(self) -> Steps:
-        folder, most_bytes = self._folder, _SPARES_RATIO * self.state_bytes
+        folder, most_bytes = self._folder, self._most_spare_bytes
         folder.spares.trim_to(most_bytes)
         for path in folder.replaced_by(self._number, self._state.revision):
             if path.name.startswith(JOURNAL):

@@ -21,8 +21,8 @@ _LEAST_SHRINKAGE_BYTES = 1 << 20
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
 
 
-def _journal_limit(state_bytes: int) -> int:
-    return max(int(JOURNAL_RATIO * state_bytes), MIN_JOURNAL_BYTES)
+def _journal_limit(state_bytes: int, rarity: float = 1) -> int:
+    return max(int(rarity * JOURNAL_RATIO * state_bytes), MIN_JOURNAL_BYTES)
 
 
 def _has_shrunk(before: int, now: int) -> bool:
@@ -38,7 +38,10 @@ class Snapshots:
         captures: Captures,
         threads: Threads,
         begin: Callable[[ShardState, ExitStack], SnapshotWriter],
+        rarity: float,
     ) -> None:
+        """`rarity` multiplies the journal between two."""
+        self._rarity = rarity
         self._guarded, self._captures, self._threads, self._begin = guarded, captures, threads, begin
         self.taken = 0
         # Why the last one failed, until one is taken.
@@ -90,7 +93,7 @@ class Snapshots:
 
     def _look(self, state: ShardState) -> None:
         size = state.bytes
-        limit = _journal_limit(size)
+        limit = _journal_limit(size, self._rarity)
         self.peak_bytes = max(self.peak_bytes, size)
         if self.backlog - self._covered + self.peak_bytes - size >= limit:
             self.request()

@@ -19,6 +19,9 @@ from embedps_server.store.state import ShardState
 class ReplicaStorage(FolderStorage):
     """What is read for another replica needs no lock: a race with a snapshot fails a checksum."""
 
+    # No trainer waits for a replica to recover, and a longer journal more often spares another a snapshot.
+    _snapshot_rarity = 2
+
     def __init__(
         self, config: ShardConfig, guarded: GuardedState, captures: Captures, machine: Machine
     ) -> None:
