@@ -9,7 +9,7 @@ import pytest
 
 import embedps
 from embedps_server.config import EtcdAccess
-from embedps_server.coordinator.etcd import Gateway
+from embedps_server.coordinator.etcd import Etcd as Gateway
 from tests.support.cli import psctl_at
 from tests.support.etcd import Etcd
 from tests.support.kubernetes import need, run
