@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from embedps.v1.nodes_pb2 import NodeReport
-from embedps_server.launch.nodes.replica_roster import LOAN_SECONDS, ReplicaRoster
+from embedps_server.launch.nodes.replica_roster import AWAY_SECONDS, ReplicaRoster
 from embedps_server.launch.settings import ClusterSettings
 from embedps_server.launch.sites import Site, recall_counts, recall_sites, remember_sites
 
-REPAIR_AFTER = 60
+REPAIR_AFTER, CLUSTER = 60, 77
 
 
 class World:
@@ -20,6 +20,8 @@ class World:
     def __init__(self, shards, replicas, nodes, before=(), zones=""):
         self.shards, self.now = shards, 0.0
         self.dispensable, self.in_step = set(), False
+        # By seat, the life that the catalog has in step; None while it cannot say.
+        self.lives, self.sure = None, True
         cluster = ClusterSettings(
             shards, 7780, "", nodes=len(nodes), replicas=replicas, repair_after=REPAIR_AFTER
         )
@@ -28,15 +30,27 @@ class World:
         for name, zone in itertools.zip_longest(nodes, zones):
             self.start(name, zone=zone)
 
+    def is_sure(self):
+        return self.sure
+
+    def cluster_id(self):
+        return CLUSTER
+
+    def life_in_step(self, seat):
+        return None if self.lives is None else self.lives.get(seat, 0)
+
     def can_do_without(self, seat):
         return seat in self.dispensable
 
     def all_in_step(self):
         return self.in_step
 
-    def start(self, name, folders=(), host=None, **more):
+    def start(self, name, folders=(), host=None, cluster=CLUSTER, **more):
+        """A folder's life is the code of its node's letter."""
+        kept = {"has_rows": True, "life": ord(name), "cluster": cluster}
         folders = [
-            NodeReport.Folder(shard=seat % self.shards, replica=seat // self.shards) for seat in folders
+            NodeReport.Folder(shard=seat % self.shards, replica=seat // self.shards, **kept)
+            for seat in folders
         ]
         start = 1 + int(self.now)
         self.up[name] = NodeReport(identity=name, host=host or name, start=start, folders=folders, **more)
@@ -154,7 +168,7 @@ def test_a_repair_keeps_to_another_zone_and_to_the_budget():
 def test_a_node_that_returns_loses_its_seat_and_its_folder_once_all_are_in_step():
     world = running(1, 2, "abc")
     del world.up["a"]
-    world.dispensable = {0}
+    world.dispensable, world.lives = {0}, {1: ord("b")}
     assert world.passes(REPAIR_AFTER) == "cb"
     world.start("a", folders=[0])
     assert (world.passes(10), world.roster.discarded_on("a")) == ("cb", [])
@@ -167,7 +181,7 @@ def test_a_node_with_an_empty_volume_takes_its_seats_again():
     del world.up["a"]
     world.passes()
     world.start("n", host="a")
-    assert world.passes(LOAN_SECONDS) == "nbcbcn"
+    assert world.passes(AWAY_SECONDS) == "nbcbcn"
 
 
 @pytest.mark.parametrize(("was_needed", "expected"), [(True, "ab"), (False, "nb")])
@@ -176,10 +190,43 @@ def test_a_seat_goes_back_to_the_folder_that_its_shard_cannot_do_without(was_nee
     del world.up["a"]
     world.passes()
     world.start("n", host="a")
-    world.dispensable = set() if was_needed else {0}
-    assert world.passes(2 * LOAN_SECONDS) == "nb"
+    world.dispensable, world.lives = (set(), {0: ord("a")}) if was_needed else ({0}, {1: ord("b")})
+    assert world.passes(2 * AWAY_SECONDS) == "nb"
     world.start("a", folders=[0], host="elsewhere")
     assert world.passes(10) == expected
+
+
+@pytest.mark.parametrize(("in_step", "expected"), [("a", "ab"), ("n", "nb")])
+def test_a_new_head_gives_a_seat_to_the_folder_that_is_in_step(in_step, expected):
+    world = World(1, 2, "ab", before=sites("nb"))
+    world.lives = {0: ord(in_step)}
+    world.start("n", folders=[0])
+    world.start("a", folders=[0])
+    assert world.passes(10) == expected
+
+
+def test_folders_of_another_cluster_are_neither_used_nor_deleted():
+    world = running(1, 2, "ab")
+    world.in_step, world.lives = True, {0: ord("a"), 1: ord("b")}
+    for name, cluster in (("c", CLUSTER + 1), ("d", 0)):
+        world.start(name, folders=[0, 1], cluster=cluster)
+        assert (world.passes(10), world.roster.discarded_on(name)) == ("ab", [])
+
+
+def test_nothing_moves_while_another_coordinator_may_be_in_charge():
+    world = running(1, 2, "ab")
+    del world.up["a"]
+    world.start("c", folders=[0])
+    world.sure, world.dispensable = False, {0}
+    assert world.passes(1000) == "ab"
+
+
+@pytest.mark.parametrize("before", [["head", "head"], "ba"])
+def test_folders_that_were_moved_get_their_seats_before_new_replicas_are_placed(before):
+    world = World(2, 2, "ab", before=sites(before))
+    world.start("a", folders=[0])
+    world.start("b", folders=[1])
+    assert world.passes(2 * AWAY_SECONDS) == "abba"
 
 
 def test_a_spare_node_on_the_same_machine_is_no_successor():
@@ -194,7 +241,7 @@ def test_a_seat_follows_its_folder_if_the_head_forgot_a_repair():
     world = World(1, 2, "abc", before=sites("ab"))
     del world.up["a"]
     world.start("c", folders=[0])
-    assert world.passes(LOAN_SECONDS) == "cb"
+    assert world.passes(AWAY_SECONDS) == "cb"
 
 
 def test_a_head_that_lost_its_disk_finds_the_seats_and_prefers_the_folders_in_use():

@@ -59,7 +59,7 @@ def test_a_checkpoint_and_a_clone_are_one_instant_though_pushes_land_in_between(
 def test_calls_wait_for_a_capture_rather_than_set_aside_the_table(cluster, monkeypatch):
     monkeypatch.setattr(captures, "_LEAST_ASIDE_BYTES", 1000)
     cluster.begin_snapshot()
-    (running,) = cluster.shards[0]._captures._open
+    (running,) = cluster.shards[0].captures._open
     aside = []
     for sequence, start in enumerate(range(ROWS - 5, 0, -5), 2):
         cluster.serve(sequence, Push, 0, "a", range(start, start + 5), np.ones((5, DIM)))

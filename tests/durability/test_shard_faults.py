@@ -103,14 +103,14 @@ def test_a_restore_that_outlasts_the_stop_leaves_the_folder_alone(tmp_path):
     with filled(tmp_path) as cluster:
         cluster.change("save", "create_checkpoint", name="saved")
         before, shard = read_tree(tmp_path), cluster.shards[0]
-        load = shard._parts.load
+        load = shard.control.parts.load
 
         def stop_while_loading(*arguments):
             cluster.shards = cluster.shards[1:]
             shard.close(snapshot=False)
             return load(*arguments)
 
-        shard._parts.load = stop_while_loading
+        shard.control.parts.load = stop_while_loading
         with pytest.raises(embedps.Unavailable, match="stopping"):
             cluster.change("restore", "restore_checkpoint", name="saved")
     assert read_tree(tmp_path) == before

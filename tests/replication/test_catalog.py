@@ -183,3 +183,17 @@ def test_etcd_with_tls_and_a_password(tmp_path):
             with pytest.raises(embedps.Unavailable) as refusal:
                 EtcdCatalog(dataclasses.replace(access, **wrong)).load()
             assert "sécret" not in str(refusal.value)
+
+
+def test_a_catalog_file_never_gives_way_to_an_older_one_in_etcd(access, tmp_path):
+    with Servers(data_dir=tmp_path, etcd=access) as servers, embedps.connect(servers.address) as client:
+        sums_table(client)
+    with Servers(data_dir=tmp_path) as servers:
+        ask(servers.address, "RebuildCatalog")
+        with embedps.connect(servers.address) as client:
+            sums_table(client, "later")
+    with (
+        Servers(data_dir=tmp_path, etcd=access) as servers,
+        pytest.raises(embedps.Error, match="older catalog"),
+    ):
+        embedps.connect(servers.address)

@@ -76,7 +76,7 @@ def test_what_fitted_can_be_restored(client):
 
 def test_room_that_a_clone_was_promised_is_not_given_to_calls(servers, client):
     table, shard = filled(client, "t", 10**6, ROWS * 2 // 5), servers.shards[0]._shard
-    commit, refused = shard._commits.commit, []
+    commit, refused = shard.control._commits.commit, []
 
     def grow_then_commit(change):
         if change.copies and not refused:
@@ -86,7 +86,7 @@ def test_room_that_a_clone_was_promised_is_not_given_to_calls(servers, client):
         return commit(change)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shard._commits, "commit", grow_then_commit)
+        patch.setattr(shard.control._commits, "commit", grow_then_commit)
         table.clone("copy")
     assert refused
     assert client.status().shards[0].bytes <= BUDGET

@@ -11,8 +11,10 @@ import pytest
 import embedps
 from embedps_server.config import Security
 from embedps_server.machine.addresses import split_address
+from tests.replication.groups import settled
 from tests.support.cli import psctl_at
 from tests.support.servers import Servers
+from tests.support.sums import add, sums, sums_table
 
 
 def certificate(folder, subject="IP:127.0.0.1"):
@@ -81,3 +83,16 @@ def test_the_client_trusts_only_its_ca_and_never_falls_back(servers, tmp_path):
         for target, ca_file in ((servers, None), (servers, other), (misnamed, other), (plain, servers.cert)):
             with pytest.raises(embedps.Unavailable):
                 embedps.connect(target.address, token="token", ca_file=ca_file, timeout=0.3)
+
+
+def test_replicas_reach_each_other_over_tls(tmp_path):
+    cert, key = certificate(tmp_path)
+    with (
+        Servers(shards=1, replicas=2, security=Security("token", cert, key)) as servers,
+        embedps.connect(servers.address, token="token", ca_file=cert) as client,
+    ):
+        add(table := sums_table(client), 1)
+        assert [each.replicas for each in client.verify()] == [2]
+        settled(client)
+        servers.stop_shard(0, snapshot=False)
+        assert sums(table) == [1]

@@ -27,7 +27,10 @@ HEALTH = "grpc.health.v1.Health"
 
 @pytest.fixture(scope="module")
 def guarded():
-    with LocalCluster(token=TOKEN) as cluster, embedps.connect(cluster.address, token=TOKEN) as client:
+    with (
+        LocalCluster(shards=1, replicas=2, token=TOKEN) as cluster,
+        embedps.connect(cluster.address, token=TOKEN) as client,
+    ):
         client.create_table("items", 3, 100).put([1, 2], 5.0)
         cluster.client = client
         cluster.addresses = [cluster.address, *(shard.address for shard in client.status().shards)]

@@ -19,7 +19,6 @@ from embedps_server.coordinator.catalog import read_catalog
 from embedps_server.coordinator.etcd_catalog import EtcdCatalog
 from embedps_server.coordinator.front import Front
 from embedps_server.coordinator.office import Office
-from embedps_server.log.folder import ShardFolder
 from embedps_server.log.life_file import read_life
 from embedps_server.machine.machine import Machine
 from embedps_server.shard.services import ShardServices
@@ -76,7 +75,7 @@ class Node:
         return MemoryDisk(self._cluster.observer, self.drive, None, None)
 
     def stored_life(self):
-        stored = read_life(ShardFolder(self.disk(), FOLDER))
+        stored = read_life(self.disk(), FOLDER)
         return stored.life if stored else 0
 
 

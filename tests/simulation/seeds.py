@@ -51,6 +51,8 @@ def main():
         seeds = range(arguments.first, arguments.first + arguments.seeds)
         for seed, counts, failure in pool.map(attempt, seeds, chunksize=10):
             totals += counts
+            if (seed + 1) % 1000 == 0:
+                print(f"up to seed {seed:,}: {failures} failed", flush=True)
             if failure:
                 failures += 1
                 print(f"seed {seed}: {failure:.300}", flush=True)

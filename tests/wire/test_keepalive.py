@@ -14,7 +14,7 @@ def test_keepalives_find_it_before_the_next_call(monkeypatch):
         timers = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
         options = dict(channel._OPTIONS) | dict.fromkeys(timers, 500)
         monkeypatch.setattr(channel, "_OPTIONS", list(options.items()))
-        client._connection.links[0].connect(nat.address)
+        client._connection.links[0].move_to(nat.address)
         table.put(IDS[:2], 1.0)
         near = nat._sockets[0]
         nat.forget()

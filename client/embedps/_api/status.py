@@ -137,6 +137,10 @@ def _with_replicas(
         if each.role not in ("primary", "backup") or each.problem
     ]
     problem = "; ".join(filter(None, problems))
+    replicas = tuple(
+        replace(each, problem=shard.problem or each.problem) if each.role == "primary" else each
+        for each in replicas
+    )
     return replace(shard, healthy=not problem, problem=problem, replicas=replicas)
 
 

@@ -29,17 +29,29 @@ class NodeReport(google.protobuf.message.Message):
 
         SHARD_FIELD_NUMBER: builtins.int
         REPLICA_FIELD_NUMBER: builtins.int
+        HAS_ROWS_FIELD_NUMBER: builtins.int
+        LIFE_FIELD_NUMBER: builtins.int
+        CLUSTER_FIELD_NUMBER: builtins.int
         shard: builtins.int
         """From 0."""
         replica: builtins.int
         """From 0."""
+        has_rows: builtins.bool
+        """Whether it has a snapshot."""
+        life: builtins.int
+        """From its file `life`; 0 without one."""
+        cluster: builtins.int
+        """Likewise."""
         def __init__(
             self,
             *,
             shard: builtins.int = ...,
             replica: builtins.int = ...,
+            has_rows: builtins.bool = ...,
+            life: builtins.int = ...,
+            cluster: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["replica", b"replica", "shard", b"shard"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "has_rows", b"has_rows", "life", b"life", "replica", b"replica", "shard", b"shard"]) -> None: ...
 
     @typing.final
     class ProblemsEntry(google.protobuf.message.Message):

@@ -54,7 +54,7 @@ class HeadServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Dismiss(self, request, context):
-        """Answers; then this coordinator and its node end.
+        """Answers; then this coordinator and its node end. Only with the catalog in etcd.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

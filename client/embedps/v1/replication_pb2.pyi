@@ -408,25 +408,3 @@ class Receipt(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["busy", b"busy", "history", b"history", "life", b"life", "process", b"process", "snapshot_end", b"snapshot_end"]) -> None: ...
 
 global___Receipt = Receipt
-
-@typing.final
-class StoredLife(google.protobuf.message.Message):
-    """The file `life` in a replica's folder."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    LIFE_FIELD_NUMBER: builtins.int
-    BOOT_FIELD_NUMBER: builtins.int
-    life: builtins.int
-    """Member.life."""
-    boot: builtins.int
-    """The boot whose page cache has the last records; 0 if the disk itself has all that were acknowledged."""
-    def __init__(
-        self,
-        *,
-        life: builtins.int = ...,
-        boot: builtins.int = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boot", b"boot", "life", b"life"]) -> None: ...
-
-global___StoredLife = StoredLife

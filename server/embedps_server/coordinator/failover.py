@@ -136,7 +136,7 @@ class Failover:
             self._stranded.discard(shard)
         elif shard not in self._stranded:
             self._stranded.add(shard)
-            _log.error("shard %d: no replica that is in step answers, so it waits for one", shard)
+            _log.warning("shard %d: no replica that is in step answers, so it waits for one", shard)
 
     def _carry_out(self, shard: int, decide: Callable[[Catalog], Decision | None]) -> None:
         made: list[tuple[Group, Decision]] = []

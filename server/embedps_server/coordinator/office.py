@@ -1,9 +1,12 @@
 """Whether this process's coordinator is in charge. With a catalog in etcd, one of several is."""
 
+import itertools
 import logging
 from typing import Protocol
 
 from embedps._core.errors import Error, Unavailable
+from embedps.v1.replication_pb2 import Group
+from embedps.v1.storage_pb2 import Catalog
 from embedps_server.config import CoordinatorConfig
 from embedps_server.coordinator.catalog import CatalogFile
 from embedps_server.coordinator.etcd_catalog import Holder
@@ -25,6 +28,13 @@ class SharedCatalog(CatalogStore, Protocol):
     def for_this_charge(self) -> CatalogStore: ...
 
     def resign(self) -> None: ...
+
+
+def _is_ahead(first: Catalog, second: Catalog) -> bool:
+    """In any respect."""
+    groups = itertools.zip_longest(first.groups, second.groups, fillvalue=Group())
+    is_ahead = any((ours.term, ours.version) > (theirs.term, theirs.version) for ours, theirs in groups)
+    return is_ahead or first.latest.revision > second.latest.revision
 
 
 class Office:
@@ -97,6 +107,8 @@ class Office:
             shared.write(catalog)
         elif there.latest.cluster != catalog.latest.cluster:
             raise Error(f"{shared.name} has the catalog of another cluster than {self._file.name}")
+        elif _is_ahead(catalog, there):
+            raise Error(f"{shared.name} has an older catalog than {self._file.name}: delete its keys there")
         catalog.moved_to = shared.name
         self._file.write(catalog)
         _log.info("moved the catalog to %s", shared.name)

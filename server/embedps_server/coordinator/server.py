@@ -83,6 +83,17 @@ class CoordinatorServer:
         coordinator = self._office.coordinator
         return coordinator is not None and coordinator.can_do_without(seat)
 
+    def life_in_step(self, seat: int) -> int | None:
+        """0 if the seat has no replica in step, and None if the catalog cannot say."""
+        coordinator = self._office.coordinator
+        return None if coordinator is None else coordinator.life_in_step(seat)
+
+    def cluster_id(self) -> int:
+        """0 unless it is in charge of a catalog."""
+        coordinator = self._office.coordinator
+        catalog = None if coordinator is None else coordinator.ledger.catalog
+        return 0 if catalog is None else catalog.latest.cluster
+
     def metrics(self) -> Iterator[Metric]:
         coordinator = self._office.coordinator
         yield gauge("coordinator_in_charge", "0 for a standby.", coordinator is not None)

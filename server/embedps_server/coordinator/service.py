@@ -176,6 +176,12 @@ class Coordinator:
         is_served = any(each.role == "primary" for each in self._shard_reports()[shard].replicas)
         return is_served and all(member.replica != replica for member in self._failover.group(shard).in_step)
 
+    def life_in_step(self, seat: int) -> int | None:
+        replica, shard = divmod(seat, self._config.shard_count)
+        if self._failover is None or not (group := self._failover.group(shard)).term:
+            return None
+        return next((member.life for member in group.in_step if member.replica == replica), 0)
+
     def metrics(self) -> Iterator[Metric]:
         shards = self._shard_reports()
         if self._failover is None:

@@ -64,7 +64,7 @@ class _CoordinatorActor(ServerActor):
         """Without etcd, that is this one."""
         return bool(self._coordinator and self._coordinator.charge)
 
-    def in_step(self) -> bool:
+    def is_reported_in_step(self) -> bool:
         return bool(self._coordinator and self._coordinator.all_in_step())
 
 
@@ -115,9 +115,9 @@ class CoordinatorOfNodes(_CoordinatorActor):
     def knows_who_is_in_charge(self) -> bool:
         return bool(self._head and self._head.knows_who_is_in_charge())
 
-    def in_step(self) -> bool:
-        return bool(self._head and self._head.in_step())
+    def is_reported_in_step(self) -> bool:
+        return bool(self._head and self._head.is_reported_in_step())
 
     def obstacles(self) -> dict[int, str] | None:
-        """See `Roster.obstacles`. None until the coordinator serves, and the shards have places."""
+        """See `Attendance.obstacles`. None until the coordinator serves, and the shards have places."""
         return self._head.obstacles() if self._head and self._server else None

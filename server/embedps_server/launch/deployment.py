@@ -109,7 +109,7 @@ def _within_patience(question: str) -> bool:
 
 def _wait_until_in_step(say: Announcer) -> None:
     # What an operator has to mend, with psctl shard promote or psctl catalog rebuild, needs a coordinator.
-    if not _within_patience("in_step"):
+    if not _within_patience("is_reported_in_step"):
         say.warn("not every replica is in step yet; psctl status says why")
 
 

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from embedps._core.errors import DataLoss
 from embedps._core.files import drafted
+from embedps.v1.nodes_pb2 import NodeReport
 from embedps_server.launch.settings import shard_name
+from embedps_server.log.life_file import LIFE, read_life
+from embedps_server.machine.disk import Disk
 
 # In the folder itself, so that it outlasts the head's memory and goes wherever the old rows go.
 _MARK = "outdated"
@@ -23,6 +26,20 @@ def replica_folders(data_dir: str) -> list[tuple[int, int]]:
 def shard_folders(data_dir: str) -> list[int]:
     """The shards whose replica 0 is among those."""
     return [index for index, replica in replica_folders(data_dir) if replica == 0]
+
+
+def report_of(data_dir: str, index: int, replica: int) -> NodeReport.Folder:
+    folder = Path(data_dir, shard_name(index, replica))
+    report = NodeReport.Folder(shard=index, replica=replica, has_rows=any(folder.glob("snapshot-*[0-9]")))
+    if stored := read_life(Disk(), folder):
+        report.life, report.cluster = stored.life, stored.cluster
+    return report
+
+
+def end_lives(data_dir: str) -> None:
+    """For a copy of a data folder, whose replicas would pass for those that they were copied from."""
+    for index, replica in replica_folders(data_dir):
+        Path(data_dir, shard_name(index, replica), LIFE).unlink(missing_ok=True)
 
 
 def is_empty(data_dir: str, index: int) -> bool:

@@ -1,4 +1,4 @@
-"""Which node runs which shard: the one that has its folder."""
+"""Nodes as places for replicas, the file that lists them, and how a single replica follows its folder."""
 
 import contextlib
 import json

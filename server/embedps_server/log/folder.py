@@ -18,7 +18,6 @@ class ShardFolder:
     def __init__(self, disk: Disk, path: Path) -> None:
         self.disk, self.path = disk, path
         self.reserve, self.spares = path / "reserve", Spares(disk)
-        self.life = path / "life"
         # For each that is reading records back, the first journal that it still needs.
         self.readers: dict[object, int] = {}
 

@@ -1,26 +1,37 @@
-"""The file `life` in a replica's folder."""
+"""The file `life` in a replica's folder. It is text, so that a node reads it without loading any kernel."""
 
-from contextlib import closing, suppress
+import zlib
+from contextlib import suppress
+from pathlib import Path
 
-from embedps._core.errors import DataLoss
-from embedps.v1.replication_pb2 import StoredLife
-from embedps_server.log.folder import ShardFolder
-from embedps_server.log.frames import FrameWriter, open_file
-from embedps_server.log.kinds import LIFE_FILE, MESSAGE
+from embedps_server.machine.disk import Disk
+from embedps_server.replication.life import StoredLife
+
+LIFE = "life"
 
 
-def read_life(folder: ShardFolder) -> StoredLife | None:
-    with suppress(DataLoss), open_file(folder.disk, folder.life, LIFE_FILE, 0) as reader:
-        return reader.message(StoredLife)
+def _line(stored: StoredLife) -> bytes:
+    numbers = b"%016x %016x %016x" % stored
+    return b"%s %08x\n" % (numbers, zlib.crc32(numbers))
+
+
+def read_life(disk: Disk, folder: Path) -> StoredLife | None:
+    """None if it is missing or damaged."""
+    with suppress(OSError, ValueError, TypeError), disk.read(folder / LIFE) as file:
+        line = file.read(100)
+        stored = StoredLife(*(int(number, 16) for number in line.split()[:3]))
+        return stored if line == _line(stored) else None
     return None
 
 
-def write_life(folder: ShardFolder, life: StoredLife) -> None:
+def write_life(disk: Disk, folder: Path, stored: StoredLife) -> None:
     """In place, so that a full disk takes it. One that is cut short reads as none, which is safe."""
-    disk, path = folder.disk, folder.life
-    disk.make_folder(folder.path)
-    with closing(FrameWriter(disk, path, disk.create(path, overwrite=True))) as writer:
-        writer.begin(LIFE_FILE, 0)
-        writer.append(MESSAGE, life.SerializeToString())
-        writer.sync()
-    disk.sync_path(folder.path)
+    disk.make_folder(folder)
+    fd = disk.create(folder / LIFE, overwrite=True)
+    try:
+        disk.write(fd, [line := _line(stored)], 0)
+        disk.truncate(fd, len(line))
+        disk.sync(fd)
+    finally:
+        disk.close(fd)
+    disk.sync_path(folder)

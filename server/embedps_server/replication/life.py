@@ -3,10 +3,17 @@
 from typing import NamedTuple
 
 from embedps.v1 import replication_pb2
-from embedps.v1.replication_pb2 import StoredLife
 
 # In place of a boot: no acknowledged record depends on a page cache.
 ON_DISK = 0
+
+
+class StoredLife(NamedTuple):
+    life: int
+    # Whose page cache has the last records.
+    boot: int
+    # 0 until the replica has a state.
+    cluster: int
 
 
 class Member(NamedTuple):

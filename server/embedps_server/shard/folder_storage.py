@@ -170,8 +170,11 @@ class FolderStorage(Storage):
 
     def append(self, kind: int, message: Any, data: Bytes = NO_DATA, must_fit: bool = False) -> None:
         self.append_frame(frame := Frame.of(kind, message.SerializeToString(), data), must_fit)
-        if self._guarded.lead is not None:
-            self._guarded.lead.appended(frame)
+        try:
+            if self._guarded.lead is not None:
+                self._guarded.lead.appended(frame)
+        except Exception as error:
+            self._guarded.halt_after(error)
 
     def append_frame(self, frame: Frame, must_fit: bool) -> None:
         self.check_present()

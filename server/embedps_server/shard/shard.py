@@ -121,7 +121,10 @@ class Shard:
             self.storage.sync()
         except Exception as error:
             guarded.halt_after(error)
-        lead.confirm(has_appended, is_change=outcome is not None)
+        try:
+            lead.confirm(has_appended, is_change=outcome is not None)
+        except MemoryError as error:
+            raise Unanswered(f"the call is not confirmed: {error!r}") from error
         return sum(map(len, call.ids))
 
     def _apply(self, call: RowCall, data: Bytes) -> Outcome:

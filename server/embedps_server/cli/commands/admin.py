@@ -9,6 +9,7 @@ import typer
 from embedps._core.errors import DataLoss, InvalidArgument, Unavailable
 from embedps_server.cli.options import Yes
 from embedps_server.cli.output import printer
+from embedps_server.cli.output.problems import IN_STEP
 from embedps_server.cli.target import Target, with_target
 from embedps_server.launch import logs as log_files
 from embedps_server.launch.ray_node import keep_ray_quiet
@@ -133,7 +134,25 @@ def restart(
     if replica is None:
         printer.result(f"shard {index} serves again, as process {pid}")
     else:
-        printer.result(f"replica {replica} of shard {index} runs again, as process {pid}")
+        state = _await_in_step(target, index, replica, pid, wait)
+        printer.result(f"replica {replica} of shard {index} {state}, as process {pid}")
+
+
+def _await_in_step(target: Target, index: int, replica: int, pid: int, wait: float) -> str:
+    """Or restarting the next one could leave the shard with none."""
+    from embedps.v1.coordinator_pb2 import GetClusterRequest
+
+    deadline = time.monotonic() + wait
+    with target.calls() as call:
+        while time.monotonic() < deadline:
+            try:
+                replicas = call("GetCluster", GetClusterRequest()).shards[index].replicas
+            except DataLoss:
+                return "runs again"
+            if not replicas or (replicas[replica].pid == pid and replicas[replica].role in IN_STEP):
+                return "is in step again"
+            time.sleep(0.05)
+    raise Unavailable(f"replica {replica} of shard {index} runs again, but is not in step; see psctl status")
 
 
 @shard_app.command()

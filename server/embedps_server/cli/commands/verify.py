@@ -30,7 +30,9 @@ def verify(
         ["SHARD", "REPLICAS", "POSITION", "DIGEST"],
         ([each.index, each.replicas, display.number(each.position), each.digest] for each in digests),
     )
-    if all(each.replicas == 1 for each in digests):
+    if not digests:
+        printer.note("the cluster has had no table, so there was nothing to compare")
+    elif all(each.replicas == 1 for each in digests):
         printer.note("each shard has one replica, so there was nothing to compare")
     else:
         printer.result("every shard's replicas are equal")

@@ -27,4 +27,5 @@ def require_healthy(cluster: "embedps.ClusterStatus") -> None:
 def state_of(shard: "embedps.ShardStatus") -> str:
     if shard.healthy or shard.pid is None:
         return "ok" if shard.healthy else "down"
-    return "faulty" if all(replica.role in IN_STEP for replica in shard.replicas) else "degraded"
+    is_faulty = any(replica.role == "primary" and replica.problem for replica in shard.replicas)
+    return "faulty" if is_faulty or all(replica.role in IN_STEP for replica in shard.replicas) else "degraded"

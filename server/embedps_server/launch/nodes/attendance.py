@@ -1,7 +1,7 @@
 """Which nodes are up, by their reports. It does no I/O."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from embedps._core.clock import Clock
@@ -22,6 +22,8 @@ class Heard:
     report: NodeReport
     # The seats whose folders it has, and those that it was given.
     held: frozenset[int]
+    # By seat.
+    folders: Mapping[int, NodeReport.Folder]
     at: float
     # When this start of the node was first heard.
     since: float
@@ -70,9 +72,11 @@ class Attendance:
         if last is None or last.report.start != report.start:
             log.info("the node %s has joined", report.host)
             last = None
-        held = {each.replica * self._shards + each.shard for each in report.folders if self._has_seat(each)}
-        held.update(seat for seat in report.given if seat < self._shards * self._replicas)
-        heard = Heard(report, frozenset(held), now, last.since if last else now)
+        folders = {
+            each.replica * self._shards + each.shard: each for each in report.folders if self._has_seat(each)
+        }
+        given = (seat for seat in report.given if seat < self._shards * self._replicas)
+        heard = Heard(report, frozenset((*folders, *given)), folders, now, last.since if last else now)
         self._heard[report.identity] = heard
         self.conflict = None if self.sites else self._folder_without_a_seat()
         if not self.conflict:

@@ -17,12 +17,14 @@ from embedps_server.launch.nodes.roster import Roster
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
 from embedps_server.launch.sites import Site, recall_placement, remember_sites, shard_addresses
 from embedps_server.machine.addresses import join_address
-from embedps_server.rpc.hosting import Host, after_reply
+from embedps_server.rpc.hosting import Host
 
 if TYPE_CHECKING:
     from embedps_server.coordinator.server import CoordinatorServer
 
 log = logging.getLogger("embedps")
+
+_NO_STANDBYS = "this head keeps the catalog in a file, and has no standbys"
 
 
 class HeadService:
@@ -49,6 +51,15 @@ class HeadService:
         if cluster.replicas == 1:
             return Roster(cluster.shards, cluster.nodes, before, Clock())
         return ReplicaRoster(cluster, before, self, Clock())
+
+    def is_sure(self) -> bool:
+        return True
+
+    def cluster_id(self) -> int:
+        return self.coordinator.cluster_id() if self.coordinator else 0
+
+    def life_in_step(self, seat: int) -> int | None:
+        return self.coordinator.life_in_step(seat) if self.coordinator else None
 
     def can_do_without(self, seat: int) -> bool:
         return self.coordinator is not None and self.coordinator.can_do_without(seat)
@@ -97,11 +108,10 @@ class HeadService:
             self.coordinator.relocate(shard_addresses(sites, self._cluster))
 
     def StandBy(self, request: nodes_pb2.StandByRequest, _context: Any) -> nodes_pb2.StandByReply:
-        raise Unavailable("this head keeps the catalog in a file, and has no standbys")
+        raise Unavailable(_NO_STANDBYS)
 
-    def Dismiss(self, _request: nodes_pb2.DismissRequest, context: Any) -> nodes_pb2.DismissReply:
-        after_reply(context, self._leave)
-        return nodes_pb2.DismissReply()
+    def Dismiss(self, request: nodes_pb2.DismissRequest, context: Any) -> nodes_pb2.DismissReply:
+        raise Unavailable(_NO_STANDBYS)
 
     def _remember(self) -> None:
         try:
@@ -130,7 +140,7 @@ class HeadService:
     def knows_who_is_in_charge(self) -> bool:
         return True
 
-    def in_step(self) -> bool:
+    def is_reported_in_step(self) -> bool:
         """As `all_in_step`, on the word of whichever coordinator is in charge."""
         return self.all_in_step()
 

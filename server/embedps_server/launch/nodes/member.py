@@ -21,13 +21,22 @@ from embedps_server.launch.nodes.orders import cluster_of, keep_orders, kept_ord
 from embedps_server.launch.nodes.standby import Standby
 from embedps_server.launch.settings import COORDINATOR, NodeSettings, seat_name, shard_name
 from embedps_server.launch.shard_actors import ShardActors
-from embedps_server.launch.shard_folders import discard, is_empty, mark_outdated, replica_folders
+from embedps_server.launch.shard_folders import (
+    discard,
+    end_lives,
+    is_empty,
+    mark_outdated,
+    replica_folders,
+    report_of,
+)
 from embedps_server.rpc.hosting import Host, after_reply
 
 log = logging.getLogger("embedps")
 
 # A replica whose seat has gone to another node gets no time for a snapshot: its folder goes too.
 _DROP_SECONDS = 1.0
+# As long as psctl down waits for the other nodes' snapshots.
+_DISMISSAL_SECONDS = 600.0
 
 
 def _names(orders: NodeOrders) -> dict[str, int]:
@@ -85,6 +94,7 @@ class Member:
         self._has_joined, self._complaint = True, ""
         if orders.is_copy:
             log.warning("this data folder is a copy of one that is in use: going on as a new node")
+            end_lives(self._node.data_dir)
             self._report.identity = new_identity(self._node.data_dir)
         if orders.HasField("settings"):
             self._keep(orders)
@@ -124,7 +134,7 @@ class Member:
         report, seats, data_dir = self._report, self._orders.seats, self._node.data_dir
         folders = replica_folders(data_dir)
         del report.folders[:]
-        report.folders.extend(NodeReport.Folder(shard=index, replica=replica) for index, replica in folders)
+        report.folders.extend(report_of(data_dir, index, replica) for index, replica in folders)
         report.given[:] = seats
         held = {index for index, replica in folders if replica == 0}
         held.update(seat for seat in seats if seat < self._orders.settings.shards)
@@ -186,4 +196,9 @@ class Member:
         # A coordinator here may be the one that psctl is waiting for.
         if not named_actors.ask_all([COORDINATOR], "knows_who_is_in_charge").get(COORDINATOR):
             after_reply(context, self._leave)
+        else:
+            # In case the one in charge dies before it dismisses this one.
+            timer = threading.Timer(_DISMISSAL_SECONDS, self._leave)
+            timer.daemon = True
+            timer.start()
         return reply

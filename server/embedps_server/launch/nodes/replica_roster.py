@@ -1,9 +1,10 @@
 """Which node runs which replica, when a shard has several. It does no I/O.
 
-A replica heals from its primary, so a seat stays with its node whatever folder that has. It goes to
-another only while its node is away: for good if the shard can do without it, and otherwise on loan.
+A replica heals from its primary, so a seat stays with its node whatever folder that has, unless another
+node has one that the shard needs. Otherwise it goes to another only while its node is away.
 """
 
+import enum
 import logging
 import math
 from collections.abc import Sequence
@@ -18,15 +19,30 @@ from embedps_server.launch.sites import Site
 log = logging.getLogger("embedps")
 
 # Long enough for a node to find a coordinator that has just taken charge.
-LOAN_SECONDS = 2 * SILENT_SECONDS
+AWAY_SECONDS = 2 * SILENT_SECONDS
 
 
 class Replication(Protocol):
-    """What the coordinator knows. Both are false when in doubt."""
+    """What the coordinator knows; see `CoordinatorServer`."""
+
+    def is_sure(self) -> bool:
+        """False if another may be in charge. Nothing moves or is deleted then."""
+
+    def cluster_id(self) -> int: ...
+
+    def life_in_step(self, seat: int) -> int | None: ...
 
     def can_do_without(self, seat: int) -> bool: ...
 
     def all_in_step(self) -> bool: ...
+
+
+class _Claim(enum.IntEnum):
+    """What a node's folder is worth to a seat."""
+
+    NOTHING = 0
+    ROWS = 1
+    IN_STEP = 2
 
 
 class ReplicaRoster(Attendance):
@@ -37,8 +53,6 @@ class ReplicaRoster(Attendance):
         self._cluster, self._replication = cluster, replication
         # How many seats a node has the memory for: its share once another node is lost.
         self._room = min(cluster.shards, math.ceil(cluster.seats / (cluster.nodes - 1)))
-        # By seat, the identity of the node that lent it, and may have the only replica in step.
-        self._lenders: dict[int, str] = {}
         # By identity, the seat that the node is being filled for.
         self._repairs: dict[str, int] = {}
 
@@ -46,15 +60,18 @@ class ReplicaRoster(Attendance):
         up = {heard.report.identity: heard for heard in self._up()}
         sites = [up[site.identity].site if site.identity in up else site for site in self.sites]
         seating = Seating(self._shards, self._replicas, sites)
-        if len(sites) < self._cluster.seats and self._all_have_come(list(up.values())):
+        if self._replication.is_sure():
+            can_do_without = self._replication.can_do_without
+            self._repairs = {node: seat for node, seat in self._repairs.items() if can_do_without(seat)}
+            for seat in range(len(sites)):
+                self._reconsider(seating, seat, up)
+        # Seats that there are come first: a new one could take the node that has another's folder.
+        is_settled = not sites or (
+            self.has_heard_all() and all(each.identity in up for each in seating.sites.values())
+        )
+        if len(sites) < self._cluster.seats and is_settled and self._all_have_come(list(up.values())):
             running = {heard.site: heard.held.intersection(heard.report.given) for heard in up.values()}
             seating.fill([running, {heard.site: heard.held for heard in up.values()}], list(running))
-        self._end_loans(seating, up)
-        can_do_without = self._replication.can_do_without
-        self._repairs = {node: seat for node, seat in self._repairs.items() if can_do_without(seat)}
-        for seat, site in enumerate(sites):
-            if seating.sites[seat].identity not in up:
-                self._replace(seating, seat, site, list(up.values()))
         self.sites = [seating.sites[seat] for seat in range(len(seating.sites))]
 
     def _all_have_come(self, up: Sequence[Heard]) -> bool:
@@ -63,25 +80,42 @@ class ReplicaRoster(Attendance):
         is_clear = len(held) in (0, self._cluster.seats) or self.has_heard_all()
         return len(up) >= self._nodes and is_clear
 
-    def _end_loans(self, seating: Seating, up: dict[str, Heard]) -> None:
-        for seat, identity in list(self._lenders.items()):
-            lender = up.get(identity)
-            if self._replication.can_do_without(seat) or self._is_whole():
-                del self._lenders[seat]
-            elif lender and seat in lender.held and seating.may_take(seat, lender.site):
-                del self._lenders[seat]
-                self._move(seating, seat, lender.site, "that node is back with its folder")
+    def _claim(self, heard: Heard | None, seat: int) -> _Claim:
+        folder = heard.folders.get(seat) if heard else None
+        if folder is None or not folder.has_rows:
+            return _Claim.NOTHING
+        if (life := self._replication.life_in_step(seat)) is None:
+            return _Claim.ROWS
+        if life and folder.life == life:
+            return _Claim.IN_STEP
+        # An operator may yet promote it.
+        is_of_use = folder.cluster == self._replication.cluster_id() and not self._replication.can_do_without(
+            seat
+        )
+        return _Claim.ROWS if is_of_use else _Claim.NOTHING
 
-    def _replace(self, seating: Seating, seat: int, away: Site, up: Sequence[Heard]) -> None:
-        last = self._heard.get(away.identity)
+    def _reconsider(self, seating: Seating, seat: int, up: dict[str, Heard]) -> None:
+        site = seating.sites[seat]
+        last = self._heard.get(site.identity)
         seconds = self._clock.monotonic() - (last.at if last else self._began)
-        if seconds < LOAN_SECONDS:
+        if site.identity not in up and seconds < AWAY_SECONDS:
             return
-        heirs = [heard.site for heard in up if seat in heard.held]
-        heirs += [heard.site for heard in up if self._succeeds(heard.site, away)]
-        if heir := next((site for site in heirs if seating.may_take(seat, site)), None):
-            self._lenders.setdefault(seat, away.identity)
-            self._move(seating, seat, heir, "the node there has its folder, or the address of its last")
+        others = [heard for heard in up.values() if heard.site != site and seating.may_take(seat, heard.site)]
+        best = max(
+            (heard for heard in others if seat in heard.folders),
+            key=lambda heard: self._claim(heard, seat),
+            default=None,
+        )
+        if best and self._claim(best, seat) > self._claim(up.get(site.identity), seat):
+            self._move(seating, seat, best.site, "the node there has its rows")
+        elif site.identity not in up:
+            self._replace(seating, seat, seconds, others)
+
+    def _replace(self, seating: Seating, seat: int, seconds: float, up: Sequence[Heard]) -> None:
+        if heir := next(
+            (heard.site for heard in up if self._succeeds(heard.site, seating.sites[seat])), None
+        ):
+            self._move(seating, seat, heir, "a new node has the address of its last")
         elif seconds >= self._cluster.repair_after and self._replication.can_do_without(seat):
             roomy = (heard.site for heard in up if seating.load[heard.report.identity] < self._room)
             idle = [site for site in seating.furthest(seat, roomy) if site.identity not in self._repairs]
@@ -107,8 +141,13 @@ class ReplicaRoster(Attendance):
         return [seat for seat, site in enumerate(self.sites) if site.identity == identity]
 
     def discarded_on(self, identity: str) -> list[int]:
-        idle = self._heard[identity].held.difference(self.seats_of(identity))
-        return sorted(idle) if idle and self._is_whole() else []
+        """Never a folder that may be another cluster's."""
+        cluster, seats = self._replication.cluster_id(), self.seats_of(identity)
+        ours = [
+            seat for seat, folder in self._heard[identity].folders.items() if 0 != folder.cluster == cluster
+        ]
+        idle = sorted(set(ours).difference(seats))
+        return idle if idle and self._replication.is_sure() and self._is_whole() else []
 
     def neighbours_of(self, identity: str) -> int:
         """With those that it may have to take, since a replica's budget is fixed when it starts."""

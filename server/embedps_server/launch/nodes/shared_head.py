@@ -10,7 +10,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from embedps._core.errors import Error, InvalidArgument, Unavailable
-from embedps.v1.nodes_pb2 import NodeOrders, NodeReport, Placement, Plan, StandByReply, StandByRequest
+from embedps.v1.nodes_pb2 import (
+    DismissReply,
+    DismissRequest,
+    NodeOrders,
+    NodeReport,
+    Placement,
+    Plan,
+    StandByReply,
+    StandByRequest,
+)
 from embedps.v1.nodes_pb2_grpc import HeadStub
 from embedps_server.config import ShardAddress
 from embedps_server.launch.nodes.attendance import REPORT_SECONDS, SILENT_SECONDS
@@ -20,6 +29,7 @@ from embedps_server.launch.nodes.orders import check_follows, cluster_of
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
 from embedps_server.launch.sites import recall_placement, shard_addresses, sites_from_json, sites_to_json
 from embedps_server.machine.addresses import join_address, split_address
+from embedps_server.rpc.hosting import after_reply
 
 if TYPE_CHECKING:
     from embedps_server.coordinator.server import CoordinatorServer
@@ -87,8 +97,11 @@ class SharedHead(HeadService):
 
     def _take_charge(self, coordinator: "CoordinatorServer", charge: int) -> None:
         stored = Placement.FromString(coordinator.read_placement())
-        # A cluster that moves to etcd has its placement in the head's data folder.
-        placement = sites_from_json(stored.sites) if stored.sites else recall_placement(self._node.data_dir)
+        placement = sites_from_json(stored.sites or "[]")
+        # A catalog that has just moved here has it in the head's data folder. If etcd has lost both, that
+        # may have missed repairs, and the nodes' folders know better.
+        if not stored.sites and coordinator.cluster_id():
+            placement = recall_placement(self._node.data_dir)
         if self._is_head and stored.sites:
             check_follows(self._plan, stored.plan)
         with self._lock:
@@ -126,15 +139,12 @@ class SharedHead(HeadService):
     def _leads(self) -> bool:
         return self.coordinator is not None and 0 != self._charge == self.coordinator.charge
 
-    def _is_sure(self) -> bool:
+    def is_sure(self) -> bool:
         """Whether this coordinator is still in charge, and knows of every seat."""
         return self._checked_at is not None and self._plan.settings.replicas == self._cluster.replicas
 
-    def can_do_without(self, seat: int) -> bool:
-        return self._is_sure() and super().can_do_without(seat)
-
     def all_in_step(self) -> bool:
-        return self._is_sure() and super().all_in_step()
+        return self.is_sure() and super().all_in_step()
 
     def _orders_for(self, report: NodeReport) -> NodeOrders:
         if not self._leads():
@@ -160,6 +170,10 @@ class SharedHead(HeadService):
             self._standbys[request.host] = time.monotonic()
             return StandByReply(in_step=self.all_in_step() and not self._roster.obstacles())
 
+    def Dismiss(self, request: DismissRequest, context: Any) -> DismissReply:
+        after_reply(context, self._leave)
+        return DismissReply()
+
     def _adopt(self, plan: Plan, host: str) -> None:
         if self._is_head:
             raise InvalidArgument(f"this cluster has a head, at {self._node.advertise}, with other options")
@@ -181,7 +195,7 @@ class SharedHead(HeadService):
     def knows_who_is_in_charge(self) -> bool:
         return self._leads() or self._reply is not None
 
-    def in_step(self) -> bool:
+    def is_reported_in_step(self) -> bool:
         return self.all_in_step() if self._leads() else self._reply is not None and self._reply.in_step
 
     def other_coordinators(self) -> list[str]:

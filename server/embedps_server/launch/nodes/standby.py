@@ -19,9 +19,10 @@ class Standby:
 
     def obey(self, orders: NodeOrders) -> None:
         plan = Plan(settings=orders.settings, standby=orders.standby)
-        if plan == self._plan:
+        is_new, self._plan = plan != self._plan, plan
+        # A port that was taken may come free.
+        if not is_new and (self.runs or not orders.standby.catalog):
             return
-        self._plan = plan
         if self.runs:
             self.runs = False
             named_actors.remove([COORDINATOR])
@@ -29,7 +30,8 @@ class Standby:
             if self._node.etcd_ca_file or self._node.etcd_user:
                 self._warn("the options for etcd have no effect: the head was started without --catalog")
         elif obstacle := self._obstacle(orders):
-            self._warn(f"this node runs no standby coordinator: {obstacle}")
+            if is_new:
+                self._warn(f"this node runs no standby coordinator: {obstacle}")
         else:
             cluster = cluster_of(orders)
             named_actors.create(CoordinatorOfNodes, COORDINATOR, cluster, self._node, self._join_token, False)

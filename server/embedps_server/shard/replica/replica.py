@@ -48,7 +48,7 @@ class Replica:
         self._is_busy = self._has_resigned = False
         # Not at the end if it has records that the next primary may lack: in a snapshot they cannot be cut.
         self._may_snapshot = True
-        self._lifetime.resume(has_state=shard.guarded.state is not None)
+        self._lifetime.resume(shard.guarded.state.cluster if shard.guarded.state else 0)
         self._upkeep = Upkeep(shard, shard.storage, self._lifetime, lambda: self._is_busy, machine.threads)
 
     def _check_addressee(self, request: PollRequest | Shipment) -> None:

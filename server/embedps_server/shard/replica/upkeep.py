@@ -42,7 +42,7 @@ class Upkeep:
                     return
                 if guarded.state is not None and not self._is_busy():
                     self._storage.mend(guarded.state)
-                    self._lifetime.store_if_needed()
+                    self._lifetime.store_if_needed(guarded.state.cluster)
             self._storage.probe()
 
     def apply_soon(self) -> None:
