@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 Durability = Literal["journal", "fsync", "none"]
-# The version of the placement. There is only one until shards can be added to a running cluster.
-EPOCH = 1
-MAX_REPLICAS = 5
+FIRST_EPOCH = 1
+MAX_SHARDS, MAX_REPLICAS = 1024, 5
 # Carries `Catalog.tenure` to the shards.
 TENURE_HEADER = "embedps-tenure"
 
@@ -87,6 +86,8 @@ class ShardConfig:
     # Its number, and how many the shard has.
     replica: int = 0
     replicas: int = 1
+    # Each number of shards that a cluster has had is an epoch, with processes and folders of its own.
+    epoch: int = FIRST_EPOCH
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,8 @@ class CoordinatorConfig:
     etcd: EtcdAccess | None = None
     # With etcd: the host:port at which the other coordinators and clients reach this one.
     address: str = ""
+    # Of `shards`. Once there is a catalog, that has the say on the epoch and on both numbers.
+    epoch: int = FIRST_EPOCH
 
     @property
     def shard_count(self) -> int:

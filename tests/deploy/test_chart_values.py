@@ -7,8 +7,7 @@ import pytest
 import yaml
 
 import embedps
-from embedps_server.config import MAX_REPLICAS
-from embedps_server.launch.settings import MAX_SHARDS
+from embedps_server.config import MAX_REPLICAS, MAX_SHARDS
 from tests.support.kubernetes import CHART, Refused, helm, need, render
 
 pytestmark = pytest.mark.slow

@@ -33,8 +33,14 @@ class RecallReply(google.protobuf.message.Message):
 
     LATEST_FIELD_NUMBER: builtins.int
     TENURE_FIELD_NUMBER: builtins.int
+    RETIREMENT_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
     tenure: builtins.int
     """The latest that it has seen."""
+    retirement: builtins.int
+    """Its last Retirement.number."""
+    replicas: builtins.int
+    """TermStart.replicas of its last term; 0 if it has had none."""
     @property
     def latest(self) -> global___Change:
         """With every table. Unset if the shard has no state."""
@@ -44,9 +50,11 @@ class RecallReply(google.protobuf.message.Message):
         *,
         latest: global___Change | None = ...,
         tenure: builtins.int = ...,
+        retirement: builtins.int = ...,
+        replicas: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["latest", b"latest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["latest", b"latest", "tenure", b"tenure"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["latest", b"latest", "replicas", b"replicas", "retirement", b"retirement", "tenure", b"tenure"]) -> None: ...
 
 global___RecallReply = RecallReply
 
@@ -150,6 +158,8 @@ class Change(google.protobuf.message.Message):
     BEFORE_FIELD_NUMBER: builtins.int
     DECIDED_FIELD_NUMBER: builtins.int
     UNREADABLE_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    RESUMED_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id."""
     shards: builtins.int
@@ -160,6 +170,10 @@ class Change(google.protobuf.message.Message):
     """Random: tells this change from an aborted one with the same revision."""
     decided: builtins.bool
     """The change is in the catalog already, so the shard must make do and may not refuse it. Stage only."""
+    epoch: builtins.int
+    """Cluster.epoch; 0 stands for 1."""
+    resumed: builtins.int
+    """A retirement up to this number no longer holds, and never will. Commit only."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.table_pb2.TableInfo]:
         """Every table after the change. Those with this revision are new, altered or restored."""
@@ -193,9 +207,11 @@ class Change(google.protobuf.message.Message):
         before: collections.abc.Iterable[embedps.v1.table_pb2.TableInfo] | None = ...,
         decided: builtins.bool = ...,
         unreadable: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        epoch: builtins.int = ...,
+        resumed: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["restore", b"restore"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["before", b"before", "cluster", b"cluster", "copies", b"copies", "decided", b"decided", "id", b"id", "restore", b"restore", "revision", b"revision", "shards", b"shards", "tables", b"tables", "unreadable", b"unreadable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before", "cluster", b"cluster", "copies", b"copies", "decided", b"decided", "epoch", b"epoch", "id", b"id", "restore", b"restore", "resumed", b"resumed", "revision", b"revision", "shards", b"shards", "tables", b"tables", "unreadable", b"unreadable"]) -> None: ...
 
 global___Change = Change
 
@@ -308,19 +324,23 @@ class Work(google.protobuf.message.Message):
     ROWS_FIELD_NUMBER: builtins.int
     BYTES_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
+    UNFINISHED_FIELD_NUMBER: builtins.int
     rows: builtins.int
     """Rows written or loaded."""
     bytes: builtins.int
     """Bytes written."""
     dropped: builtins.int
     """Rows left out for lack of room."""
+    unfinished: builtins.int
+    """1 if the shard must be asked again."""
     def __init__(
         self,
         *,
         rows: builtins.int = ...,
         bytes: builtins.int = ...,
         dropped: builtins.int = ...,
+        unfinished: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "dropped", b"dropped", "rows", b"rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "dropped", b"dropped", "rows", b"rows", "unfinished", b"unfinished"]) -> None: ...
 
 global___Work = Work

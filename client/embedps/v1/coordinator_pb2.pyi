@@ -15,6 +15,107 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class ScaleRequest(google.protobuf.message.Message):
+    """Gives a cluster another size."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    shards: builtins.int
+    """1 to 1,024. Unset: as many as there are."""
+    replicas: builtins.int
+    """Of each shard, 1 to 5. Unset: as many as there are."""
+    @property
+    def attempt(self) -> global___Attempt:
+        """Required."""
+
+    def __init__(
+        self,
+        *,
+        attempt: global___Attempt | None = ...,
+        shards: builtins.int | None = ...,
+        replicas: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replicas", b"_replicas", "_shards", b"_shards", "attempt", b"attempt", "replicas", b"replicas", "shards", b"shards"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replicas", b"_replicas", "_shards", b"_shards", "attempt", b"attempt", "replicas", b"replicas", "shards", b"shards"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_shards", b"_shards"]) -> typing.Literal["shards"] | None: ...
+
+global___ScaleRequest = ScaleRequest
+
+@typing.final
+class CancelScalingRequest(google.protobuf.message.Message):
+    """Asks for a scaling to be given up."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
+    """Cluster.id."""
+    def __init__(
+        self,
+        *,
+        cluster: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster"]) -> None: ...
+
+global___CancelScalingRequest = CancelScalingRequest
+
+@typing.final
+class CancelScalingReply(google.protobuf.message.Message):
+    """It will not take effect."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___CancelScalingReply = CancelScalingReply
+
+@typing.final
+class ScalingStatus(google.protobuf.message.Message):
+    """How far a scaling has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHARDS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    COPIED_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    shards: builtins.int
+    """What the cluster is to have."""
+    replicas: builtins.int
+    """Likewise."""
+    phase: builtins.str
+    """"starting", "copying", "switching" or "giving up"."""
+    copied: builtins.int
+    """Rows copied so far. Those that change meanwhile are copied again, so it may pass `rows`."""
+    rows: builtins.int
+    """Rows that there were to copy; 0 until that is known."""
+    problem: builtins.str
+    """What it is waiting for, if anything."""
+    def __init__(
+        self,
+        *,
+        shards: builtins.int = ...,
+        replicas: builtins.int = ...,
+        phase: builtins.str = ...,
+        copied: builtins.int = ...,
+        rows: builtins.int = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copied", b"copied", "phase", b"phase", "problem", b"problem", "replicas", b"replicas", "rows", b"rows", "shards", b"shards"]) -> None: ...
+
+global___ScalingStatus = ScalingStatus
+
+@typing.final
 class VerifyReply(google.protobuf.message.Message):
     """Every replica's digest."""
 
@@ -120,9 +221,18 @@ class GetClusterRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    FOLLOWS_SCALING_FIELD_NUMBER: builtins.int
+    follows_scaling: builtins.bool
+    """The caller can deal with a new Cluster.epoch. One that cannot, and asks with at most 0.25 s to
+    spare from a host that was last told of another number of shards, is taken for a client of 0.1.0
+    in search of a shard. It gets addresses that answer NOT_FOUND, and say to connect again.
+    """
     def __init__(
         self,
+        *,
+        follows_scaling: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["follows_scaling", b"follows_scaling"]) -> None: ...
 
 global___GetClusterRequest = GetClusterRequest
 
@@ -153,7 +263,7 @@ class Cluster(google.protobuf.message.Message):
         """Why it has no primary, or too few replicas in step to take changes."""
         @property
         def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cluster.Replica]:
-            """By number; empty if the shard has only one."""
+            """By number. It may be empty if the shard has only one. While one moves, its successor comes last."""
 
         def __init__(
             self,
@@ -217,16 +327,20 @@ class Cluster(google.protobuf.message.Message):
     DURABILITY_FIELD_NUMBER: builtins.int
     COORDINATORS_FIELD_NUMBER: builtins.int
     CATALOG_PROBLEM_FIELD_NUMBER: builtins.int
+    SCALING_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Random, and kept for the life of the data folder."""
     epoch: builtins.int
-    """The version of the placement of ids on shards."""
+    """The version of the placement of ids on shards. It grows when their number changes."""
     pid: builtins.int
     """The coordinator's process."""
     durability: builtins.str
     """"journal", "fsync" or "none"."""
     catalog_problem: builtins.str
     """Why the catalog cannot be changed now; empty if it can."""
+    replicas: builtins.int
+    """How many each shard is to have."""
     @property
     def shards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cluster.Shard]:
         """By index."""
@@ -234,6 +348,10 @@ class Cluster(google.protobuf.message.Message):
     @property
     def coordinators(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """With the catalog in etcd: host:port of the coordinator in charge, and then of the standbys."""
+
+    @property
+    def scaling(self) -> global___ScalingStatus:
+        """Set while one is under way."""
 
     def __init__(
         self,
@@ -245,8 +363,11 @@ class Cluster(google.protobuf.message.Message):
         durability: builtins.str = ...,
         coordinators: collections.abc.Iterable[builtins.str] | None = ...,
         catalog_problem: builtins.str = ...,
+        scaling: global___ScalingStatus | None = ...,
+        replicas: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["catalog_problem", b"catalog_problem", "coordinators", b"coordinators", "durability", b"durability", "epoch", b"epoch", "id", b"id", "pid", b"pid", "shards", b"shards"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["scaling", b"scaling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["catalog_problem", b"catalog_problem", "coordinators", b"coordinators", "durability", b"durability", "epoch", b"epoch", "id", b"id", "pid", b"pid", "replicas", b"replicas", "scaling", b"scaling", "shards", b"shards"]) -> None: ...
 
 global___Cluster = Cluster
 
@@ -354,14 +475,15 @@ class Operation(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
+    SCALING_FIELD_NUMBER: builtins.int
     done: builtins.bool
     """If false, ask again."""
     progress: builtins.int
-    """Grows while the coordinator's work advances: checkpoint bytes moved."""
+    """Grows while the coordinator's work advances: checkpoint bytes moved, and rows copied."""
     rows: builtins.int
-    """Restore: rows loaded."""
+    """Restore: rows loaded. Scale: rows that the new shards began with."""
     dropped: builtins.int
-    """Restore: least recent rows left out for lack of room."""
+    """Restore and scale: least recent rows left out for lack of room."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.table_pb2.TableInfo]:
         """The tables created, altered or restored."""
@@ -369,6 +491,10 @@ class Operation(google.protobuf.message.Message):
     @property
     def checkpoint(self) -> global___CheckpointInfo:
         """The checkpoint written or restored."""
+
+    @property
+    def scaling(self) -> global___ScalingStatus:
+        """Unless it is done: the scaling that it is, or waits for."""
 
     def __init__(
         self,
@@ -379,9 +505,10 @@ class Operation(google.protobuf.message.Message):
         checkpoint: global___CheckpointInfo | None = ...,
         rows: builtins.int = ...,
         dropped: builtins.int = ...,
+        scaling: global___ScalingStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "done", b"done", "dropped", b"dropped", "progress", b"progress", "rows", b"rows", "tables", b"tables"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "scaling", b"scaling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "done", b"done", "dropped", b"dropped", "progress", b"progress", "rows", b"rows", "scaling", b"scaling", "tables", b"tables"]) -> None: ...
 
 global___Operation = Operation
 

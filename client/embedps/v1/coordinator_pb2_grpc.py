@@ -89,6 +89,16 @@ class CoordinatorStub(object):
                 request_serializer=embedps_dot_v1_dot_coordinator__pb2.RebuildCatalogRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_coordinator__pb2.ListTablesReply.FromString,
                 )
+        self.Scale = channel.unary_unary(
+                '/embedps.v1.Coordinator/Scale',
+                request_serializer=embedps_dot_v1_dot_coordinator__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_coordinator__pb2.Operation.FromString,
+                )
+        self.CancelScaling = channel.unary_unary(
+                '/embedps.v1.Coordinator/CancelScaling',
+                request_serializer=embedps_dot_v1_dot_coordinator__pb2.CancelScalingRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_coordinator__pb2.CancelScalingReply.FromString,
+                )
 
 
 class CoordinatorServicer(object):
@@ -197,6 +207,21 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """Changes the number of shards, of replicas or both, while calls go on. Other changes wait for it.
+        It goes on though nobody asks again. After a refusal, the cluster is as it was.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelScaling(self, request, context):
+        """Has the scaling that is under way given up, which Cluster.scaling then shows. NOT_FOUND if there is none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -269,6 +294,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.RebuildCatalog,
                     request_deserializer=embedps_dot_v1_dot_coordinator__pb2.RebuildCatalogRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_coordinator__pb2.ListTablesReply.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=embedps_dot_v1_dot_coordinator__pb2.ScaleRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_coordinator__pb2.Operation.SerializeToString,
+            ),
+            'CancelScaling': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelScaling,
+                    request_deserializer=embedps_dot_v1_dot_coordinator__pb2.CancelScalingRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_coordinator__pb2.CancelScalingReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -518,5 +553,39 @@ class Coordinator(object):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/RebuildCatalog',
             embedps_dot_v1_dot_coordinator__pb2.RebuildCatalogRequest.SerializeToString,
             embedps_dot_v1_dot_coordinator__pb2.ListTablesReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/Scale',
+            embedps_dot_v1_dot_coordinator__pb2.ScaleRequest.SerializeToString,
+            embedps_dot_v1_dot_coordinator__pb2.Operation.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CancelScaling(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/CancelScaling',
+            embedps_dot_v1_dot_coordinator__pb2.CancelScalingRequest.SerializeToString,
+            embedps_dot_v1_dot_coordinator__pb2.CancelScalingReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

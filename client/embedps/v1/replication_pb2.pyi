@@ -48,12 +48,18 @@ class Group(google.protobuf.message.Message):
     PRIMARY_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
     IN_STEP_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    MOVING_FIELD_NUMBER: builtins.int
     term: builtins.int
     """Grows with each election. 0: there has been none."""
     version: builtins.int
     """Grows with each change of in_step."""
     process: builtins.int
     """The only process of that member which may."""
+    replicas: builtins.int
+    """How many replicas take part in this term. They are numbered from 0."""
+    moving: builtins.int
+    """If set, the last of them is to take the place of this one, and was started under its number."""
     @property
     def primary(self) -> global___Member:
         """Who leads this term."""
@@ -70,9 +76,12 @@ class Group(google.protobuf.message.Message):
         primary: global___Member | None = ...,
         process: builtins.int = ...,
         in_step: collections.abc.Iterable[global___Member] | None = ...,
+        replicas: builtins.int = ...,
+        moving: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["primary", b"primary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["in_step", b"in_step", "primary", b"primary", "process", b"process", "term", b"term", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_moving", b"_moving", "moving", b"moving", "primary", b"primary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_moving", b"_moving", "in_step", b"in_step", "moving", b"moving", "primary", b"primary", "process", b"process", "replicas", b"replicas", "term", b"term", "version", b"version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_moving", b"_moving"]) -> typing.Literal["moving"] | None: ...
 
 global___Group = Group
 
@@ -93,7 +102,7 @@ class TermStart(google.protobuf.message.Message):
     process: builtins.int
     """Group.process."""
     replicas: builtins.int
-    """How many the shard had. A process that is told of fewer refuses the folder."""
+    """Group.replicas."""
     def __init__(
         self,
         *,
@@ -144,14 +153,17 @@ class PollRequest(google.protobuf.message.Message):
     DOWN_FIELD_NUMBER: builtins.int
     MIN_REPLICAS_FIELD_NUMBER: builtins.int
     LATEST_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id; 0 if it has no catalog, and only asks."""
     shard: builtins.int
     """The shard that the sender means to reach."""
     replica: builtins.int
-    """And its replica."""
+    """The number under which that replica was started."""
     min_replicas: builtins.int
     """With fewer in step, the primary acknowledges no change."""
+    epoch: builtins.int
+    """The addressee's."""
     @property
     def group(self) -> global___Group:
         """From the catalog."""
@@ -179,9 +191,10 @@ class PollRequest(google.protobuf.message.Message):
         down: collections.abc.Iterable[builtins.int] | None = ...,
         min_replicas: builtins.int = ...,
         latest: embedps.v1.control_pb2.Change | None = ...,
+        epoch: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["group", b"group", "latest", b"latest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "cluster", b"cluster", "down", b"down", "group", b"group", "latest", b"latest", "min_replicas", b"min_replicas", "replica", b"replica", "shard", b"shard"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "cluster", b"cluster", "down", b"down", "epoch", b"epoch", "group", b"group", "latest", b"latest", "min_replicas", b"min_replicas", "replica", b"replica", "shard", b"shard"]) -> None: ...
 
 global___PollRequest = PollRequest
 
@@ -320,6 +333,7 @@ class Shipment(google.protobuf.message.Message):
     FIRST_FIELD_NUMBER: builtins.int
     FILE_FIELD_NUMBER: builtins.int
     CUT_TO_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """A piece of a file, or of the records: for each its data, its message, and zeros up to 64 bytes."""
     cluster: builtins.int
@@ -327,7 +341,7 @@ class Shipment(google.protobuf.message.Message):
     shard: builtins.int
     """The shard that the sender means to reach."""
     replica: builtins.int
-    """And its replica."""
+    """As in PollRequest."""
     term: builtins.int
     """The sender's. A replica that has heard of a later one refuses."""
     serial: builtins.int
@@ -342,6 +356,8 @@ class Shipment(google.protobuf.message.Message):
     """The index of the first of them."""
     cut_to: builtins.int
     """If not 0: drop the records after this one."""
+    epoch: builtins.int
+    """The addressee's."""
     @property
     def records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Shipment.Record]:
         """They are appended once their last piece has come."""
@@ -366,9 +382,10 @@ class Shipment(google.protobuf.message.Message):
         first: builtins.int = ...,
         file: global___Shipment.File | None = ...,
         cut_to: builtins.int = ...,
+        epoch: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "cut_to", b"cut_to", "data", b"data", "file", b"file", "first", b"first", "offset", b"offset", "process", b"process", "records", b"records", "replica", b"replica", "serial", b"serial", "shard", b"shard", "size", b"size", "term", b"term"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "cut_to", b"cut_to", "data", b"data", "epoch", b"epoch", "file", b"file", "first", b"first", "offset", b"offset", "process", b"process", "records", b"records", "replica", b"replica", "serial", b"serial", "shard", b"shard", "size", b"size", "term", b"term"]) -> None: ...
 
 global___Shipment = Shipment
 

@@ -6,7 +6,7 @@ from embedps.v1 import replication_pb2 as embedps_dot_v1_dot_replication__pb2
 
 
 class ReplicaStub(object):
-    """Served by each replica of a shard that has several.
+    """Served by every replica that keeps a journal.
     """
 
     def __init__(self, channel):
@@ -28,7 +28,7 @@ class ReplicaStub(object):
 
 
 class ReplicaServicer(object):
-    """Served by each replica of a shard that has several.
+    """Served by every replica that keeps a journal.
     """
 
     def Poll(self, request, context):
@@ -66,7 +66,7 @@ def add_ReplicaServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Replica(object):
-    """Served by each replica of a shard that has several.
+    """Served by every replica that keeps a journal.
     """
 
     @staticmethod

@@ -9,6 +9,8 @@ Errors: a refused call changes nothing on this shard. Refusals carry the trailer
 After a status without it, the call may or may not have been applied.
 Retries: any call may be sent again unchanged. One with a Ticket is applied at most once.
 Replicas: only a shard's primary serves. After UNAVAILABLE, ask the coordinator where that is now.
+Scaling: if Cluster.epoch has grown, the shards are others. Settle each call that is in doubt,
+and route anew what was not applied. docs/scaling.md says how to push with earlier fences.
 """
 
 import builtins
@@ -78,7 +80,7 @@ class Call(google.protobuf.message.Message):
     cluster: builtins.int
     """Cluster.id. Another cluster's is NOT_FOUND."""
     epoch: builtins.int
-    """Cluster.epoch."""
+    """Cluster.epoch. An earlier one is UNAVAILABLE."""
     shard: builtins.int
     """The index of the shard that the sender means to reach."""
     @property
@@ -527,6 +529,7 @@ class CheckRoomRequest(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     ARRIVING_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id."""
     table: builtins.int
@@ -537,6 +540,8 @@ class CheckRoomRequest(google.protobuf.message.Message):
     """Resident rows that will be erased first."""
     arriving: builtins.int
     """New rows that will be put then."""
+    epoch: builtins.int
+    """Cluster.epoch, which is checked as in Call unless it is 0."""
     def __init__(
         self,
         *,
@@ -545,8 +550,9 @@ class CheckRoomRequest(google.protobuf.message.Message):
         revision: builtins.int = ...,
         leaving: builtins.int = ...,
         arriving: builtins.int = ...,
+        epoch: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arriving", b"arriving", "cluster", b"cluster", "leaving", b"leaving", "revision", b"revision", "table", b"table"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arriving", b"arriving", "cluster", b"cluster", "epoch", b"epoch", "leaving", b"leaving", "revision", b"revision", "table", b"table"]) -> None: ...
 
 global___CheckRoomRequest = CheckRoomRequest
 
@@ -572,6 +578,7 @@ class HottestRequest(google.protobuf.message.Message):
     TABLE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id."""
     table: builtins.int
@@ -580,6 +587,8 @@ class HottestRequest(google.protobuf.message.Message):
     """TableInfo.revision, or an earlier one."""
     count: builtins.int
     """At most 1,000,000."""
+    epoch: builtins.int
+    """Cluster.epoch, which is checked as in Call unless it is 0."""
     def __init__(
         self,
         *,
@@ -587,8 +596,9 @@ class HottestRequest(google.protobuf.message.Message):
         table: builtins.int = ...,
         revision: builtins.int = ...,
         count: builtins.int = ...,
+        epoch: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "count", b"count", "revision", b"revision", "table", b"table"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "count", b"count", "epoch", b"epoch", "revision", b"revision", "table", b"table"]) -> None: ...
 
 global___HottestRequest = HottestRequest
 
@@ -621,14 +631,18 @@ class RegisterRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CLUSTER_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id."""
+    epoch: builtins.int
+    """Cluster.epoch, which is checked as in Call unless it is 0."""
     def __init__(
         self,
         *,
         cluster: builtins.int = ...,
+        epoch: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "epoch", b"epoch"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -649,6 +663,65 @@ class RegisterReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
 
 global___RegisterReply = RegisterReply
+
+@typing.final
+class SettleRequest(google.protobuf.message.Message):
+    """Asks about a call that is in doubt."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    cluster: builtins.int
+    """Cluster.id."""
+    epoch: builtins.int
+    """The present one, which is checked as in Call."""
+    @property
+    def ticket(self) -> global___Ticket:
+        """The call's."""
+
+    def __init__(
+        self,
+        *,
+        cluster: builtins.int = ...,
+        epoch: builtins.int = ...,
+        ticket: global___Ticket | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "epoch", b"epoch", "ticket", b"ticket"]) -> None: ...
+
+global___SettleRequest = SettleRequest
+
+@typing.final
+class SettleReply(google.protobuf.message.Message):
+    """The answer is final: no shard of an earlier epoch applies a call again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    APPLIED_FIELD_NUMBER: builtins.int
+    NUMBERS_FIELD_NUMBER: builtins.int
+    EVICTED_FIELD_NUMBER: builtins.int
+    applied: builtins.bool
+    """Whether it was applied. If not, the rest is empty."""
+    evicted: builtins.bytes
+    """As little-endian int64."""
+    @property
+    def numbers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Lookup: each table's number of evicted ids, and then each table's fence. Put: the former alone.
+        Push: applied and stale. Erase and Clear: erased.
+        """
+
+    def __init__(
+        self,
+        *,
+        applied: builtins.bool = ...,
+        numbers: collections.abc.Iterable[builtins.int] | None = ...,
+        evicted: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["applied", b"applied", "evicted", b"evicted", "numbers", b"numbers"]) -> None: ...
+
+global___SettleReply = SettleReply
 
 @typing.final
 class OpenSegmentRequest(google.protobuf.message.Message):
@@ -749,6 +822,9 @@ class GetStatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TABLES_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    epoch: builtins.int
+    """Cluster.epoch, which is checked as in Call unless it is 0."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Incarnations to report on. Empty: all tables. Only 0: none, and then a backup answers too."""
@@ -757,8 +833,9 @@ class GetStatusRequest(google.protobuf.message.Message):
         self,
         *,
         tables: collections.abc.Iterable[builtins.int] | None = ...,
+        epoch: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tables", b"tables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "tables", b"tables"]) -> None: ...
 
 global___GetStatusRequest = GetStatusRequest
 
@@ -801,6 +878,9 @@ class ShardStatus(google.protobuf.message.Message):
     WRITE_ERROR_FIELD_NUMBER: builtins.int
     FOLDER_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    FREE_MEMORY_FIELD_NUMBER: builtins.int
+    FREE_DISK_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Its index in the cluster."""
     pid: builtins.int
@@ -827,6 +907,12 @@ class ShardStatus(google.protobuf.message.Message):
     """Its folder on that machine."""
     replica: builtins.int
     """Which of the shard's replicas it is, from 0."""
+    epoch: builtins.int
+    """Cluster.epoch."""
+    free_memory: builtins.int
+    """Bytes of memory that its machine or container has left."""
+    free_disk: builtins.int
+    """Bytes that its folder's disk has left."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TableStatus]:
         """The tables asked for that it has."""
@@ -853,8 +939,11 @@ class ShardStatus(google.protobuf.message.Message):
         write_error: builtins.str = ...,
         folder: builtins.str = ...,
         replica: builtins.int = ...,
+        epoch: builtins.int = ...,
+        free_memory: builtins.int = ...,
+        free_disk: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "cluster", b"cluster", "folder", b"folder", "index", b"index", "longest_stall", b"longest_stall", "lost", b"lost", "memory_budget", b"memory_budget", "methods", b"methods", "node", b"node", "pid", b"pid", "replica", b"replica", "revision", b"revision", "snapshots", b"snapshots", "tables", b"tables", "write_error", b"write_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "cluster", b"cluster", "epoch", b"epoch", "folder", b"folder", "free_disk", b"free_disk", "free_memory", b"free_memory", "index", b"index", "longest_stall", b"longest_stall", "lost", b"lost", "memory_budget", b"memory_budget", "methods", b"methods", "node", b"node", "pid", b"pid", "replica", b"replica", "revision", b"revision", "snapshots", b"snapshots", "tables", b"tables", "write_error", b"write_error"]) -> None: ...
 
 global___ShardStatus = ShardStatus
 

@@ -92,6 +92,11 @@ class ShardStub(object):
                 request_serializer=embedps_dot_v1_dot_shard__pb2.HottestRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_shard__pb2.HottestReply.FromString,
                 )
+        self.Settle = channel.unary_unary(
+                '/embedps.v1.Shard/Settle',
+                request_serializer=embedps_dot_v1_dot_shard__pb2.SettleRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_shard__pb2.SettleReply.FromString,
+                )
         self.OpenSegment = channel.unary_unary(
                 '/embedps.v1.Shard/OpenSegment',
                 request_serializer=embedps_dot_v1_dot_shard__pb2.OpenSegmentRequest.SerializeToString,
@@ -221,6 +226,14 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Settle(self, request, context):
+        """What became of a call to a shard of an earlier epoch. Ask shard Ticket.session % shards.
+        ABORTED if that is no longer known.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def OpenSegment(self, request, context):
         """Creates shared memory for a client on this host. RESOURCE_EXHAUSTED if there is none to give.
         """
@@ -309,6 +322,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Hottest,
                     request_deserializer=embedps_dot_v1_dot_shard__pb2.HottestRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_shard__pb2.HottestReply.SerializeToString,
+            ),
+            'Settle': grpc.unary_unary_rpc_method_handler(
+                    servicer.Settle,
+                    request_deserializer=embedps_dot_v1_dot_shard__pb2.SettleRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_shard__pb2.SettleReply.SerializeToString,
             ),
             'OpenSegment': grpc.unary_unary_rpc_method_handler(
                     servicer.OpenSegment,
@@ -566,6 +584,23 @@ class Shard(object):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.Shard/Hottest',
             embedps_dot_v1_dot_shard__pb2.HottestRequest.SerializeToString,
             embedps_dot_v1_dot_shard__pb2.HottestReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Settle(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Shard/Settle',
+            embedps_dot_v1_dot_shard__pb2.SettleRequest.SerializeToString,
+            embedps_dot_v1_dot_shard__pb2.SettleReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -19,7 +19,7 @@ from embedps.v1 import shard_pb2 as embedps_dot_v1_dot_shard__pb2
 from embedps.v1 import table_pb2 as embedps_dot_v1_dot_table__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/storage.proto\x12\nembedps.v1\x1a\x18\x65mbedps/v1/control.proto\x1a\x1c\x65mbedps/v1/coordinator.proto\x1a\x1c\x65mbedps/v1/replication.proto\x1a\x16\x65mbedps/v1/shard.proto\x1a\x16\x65mbedps/v1/table.proto\"\xae\x02\n\x0eSnapshotHeader\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x0e\n\x06tables\x18\x05 \x01(\r\x12%\n\x04lost\x18\x06 \x03(\x0b\x32\x17.embedps.v1.TableStatus\x12+\n\x08sessions\x18\x07 \x03(\x0b\x32\x19.embedps.v1.StoredSession\x12\x0e\n\x06\x63hange\x18\x08 \x01(\x06\x12\x18\n\x10retired_sessions\x18\t \x01(\x0c\x12\'\n\x07history\x18\n \x01(\x0b\x32\x16.embedps.v1.LogHistory\x12#\n\x07sources\x18\x0b \x01(\x0b\x32\x12.embedps.v1.Change\"W\n\rStoredSession\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05\x66loor\x18\x02 \x01(\x04\x12+\n\x08outcomes\x18\x03 \x03(\x0b\x32\x19.embedps.v1.StoredOutcome\"Q\n\rStoredOutcome\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0c\n\x04kind\x18\x02 \x01(\r\x12\x0f\n\x07numbers\x18\x03 \x03(\x03\x12\x0f\n\x07\x65victed\x18\x04 \x01(\x0c\"\x8e\x02\n\x0bTableHeader\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.embedps.v1.TableInfo\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x0f\n\x07waiting\x18\x05 \x01(\x04\x12\r\n\x05\x63lock\x18\x06 \x01(\x03\x12\x15\n\roldest_cursor\x18\x07 \x01(\x03\x12\x10\n\x08\x65rasures\x18\x08 \x01(\x04\x12\x15\n\rerasures_kept\x18\t \x01(\x04\x12+\n\x08\x63ounters\x18\n \x01(\x0b\x32\x19.embedps.v1.TableCounters\x12\x11\n\tsheltered\x18\x0b \x01(\x04\x12\r\n\x05\x64\x65\x63\x61y\x18\x0c \x01(\x04\",\n\x0b\x43hunkHeader\x12\r\n\x05table\x18\x01 \x01(\r\x12\x0e\n\x06\x63olumn\x18\x02 \x01(\t\"\x9e\x02\n\x07\x43\x61talog\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x18\n\x10last_incarnation\x18\x02 \x01(\x04\x12.\n\x08\x66inished\x18\x03 \x03(\x0b\x32\x1c.embedps.v1.Catalog.Finished\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12!\n\x06groups\x18\x06 \x03(\x0b\x32\x11.embedps.v1.Group\x12\x0e\n\x06tenure\x18\x07 \x01(\x04\x12\x10\n\x08moved_to\x18\x08 \x01(\t\x1a=\n\x08\x46inished\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x15.embedps.v1.Operation\"V\n\x08Manifest\x12(\n\x04info\x18\x01 \x01(\x0b\x32\x1a.embedps.v1.CheckpointInfo\x12\x0f\n\x07version\x18\x02 \x01(\x06\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/storage.proto\x12\nembedps.v1\x1a\x18\x65mbedps/v1/control.proto\x1a\x1c\x65mbedps/v1/coordinator.proto\x1a\x1c\x65mbedps/v1/replication.proto\x1a\x16\x65mbedps/v1/shard.proto\x1a\x16\x65mbedps/v1/table.proto\"\x91\x03\n\x0eSnapshotHeader\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x0e\n\x06tables\x18\x05 \x01(\r\x12%\n\x04lost\x18\x06 \x03(\x0b\x32\x17.embedps.v1.TableStatus\x12+\n\x08sessions\x18\x07 \x03(\x0b\x32\x19.embedps.v1.StoredSession\x12\x0e\n\x06\x63hange\x18\x08 \x01(\x06\x12\x18\n\x10retired_sessions\x18\t \x01(\x0c\x12\'\n\x07history\x18\n \x01(\x0b\x32\x16.embedps.v1.LogHistory\x12#\n\x07sources\x18\x0b \x01(\x0b\x32\x12.embedps.v1.Change\x12\r\n\x05\x65poch\x18\x0c \x01(\x04\x12*\n\nretirement\x18\r \x01(\x0b\x32\x16.embedps.v1.Retirement\x12&\n\x08heritage\x18\x0e \x01(\x0b\x32\x14.embedps.v1.Heritage\"+\n\nRetirement\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\r\n\x05holds\x18\x02 \x01(\x08\"/\n\x08Heritage\x12\x0f\n\x07scaling\x18\x01 \x01(\x06\x12\x12\n\nretirement\x18\x02 \x01(\x04\"W\n\rStoredSession\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05\x66loor\x18\x02 \x01(\x04\x12+\n\x08outcomes\x18\x03 \x03(\x0b\x32\x19.embedps.v1.StoredOutcome\"Q\n\rStoredOutcome\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0c\n\x04kind\x18\x02 \x01(\r\x12\x0f\n\x07numbers\x18\x03 \x03(\x03\x12\x0f\n\x07\x65victed\x18\x04 \x01(\x0c\"\x8e\x02\n\x0bTableHeader\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.embedps.v1.TableInfo\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x0f\n\x07waiting\x18\x05 \x01(\x04\x12\r\n\x05\x63lock\x18\x06 \x01(\x03\x12\x15\n\roldest_cursor\x18\x07 \x01(\x03\x12\x10\n\x08\x65rasures\x18\x08 \x01(\x04\x12\x15\n\rerasures_kept\x18\t \x01(\x04\x12+\n\x08\x63ounters\x18\n \x01(\x0b\x32\x19.embedps.v1.TableCounters\x12\x11\n\tsheltered\x18\x0b \x01(\x04\x12\r\n\x05\x64\x65\x63\x61y\x18\x0c \x01(\x04\",\n\x0b\x43hunkHeader\x12\r\n\x05table\x18\x01 \x01(\r\x12\x0e\n\x06\x63olumn\x18\x02 \x01(\t\"\xdd\x03\n\x07\x43\x61talog\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x18\n\x10last_incarnation\x18\x02 \x01(\x04\x12.\n\x08\x66inished\x18\x03 \x03(\x0b\x32\x1c.embedps.v1.Catalog.Finished\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12!\n\x06groups\x18\x06 \x03(\x0b\x32\x11.embedps.v1.Group\x12\x0e\n\x06tenure\x18\x07 \x01(\x04\x12\x10\n\x08moved_to\x18\x08 \x01(\t\x12$\n\x07scaling\x18\t \x01(\x0b\x32\x13.embedps.v1.Scaling\x12\x12\n\nlast_epoch\x18\n \x01(\x04\x12\x17\n\x0flast_retirement\x18\x0b \x01(\x04\x12$\n\x08unscaled\x18\x0c \x01(\x0b\x32\x12.embedps.v1.Counts\x12\x1e\n\x04move\x18\r \x01(\x0b\x32\x10.embedps.v1.Move\x1a\x63\n\x08\x46inished\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x15.embedps.v1.Operation\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.embedps.v1.Failure\"*\n\x06\x43ounts\x12\x0e\n\x06shards\x18\x01 \x01(\r\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\xee\x01\n\x07Scaling\x12\n\n\x02id\x18\x01 \x01(\x06\x12$\n\x07\x61ttempt\x18\x02 \x01(\x0b\x32\x13.embedps.v1.Attempt\x12\"\n\x06\x62\x65\x66ore\x18\x03 \x01(\x0b\x32\x12.embedps.v1.Counts\x12!\n\x05\x61\x66ter\x18\x04 \x01(\x0b\x32\x12.embedps.v1.Counts\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\x12!\n\x06groups\x18\x06 \x03(\x0b\x32\x11.embedps.v1.Group\x12\x12\n\nretirement\x18\x07 \x01(\x04\x12$\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x13.embedps.v1.Failure\"\'\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x8a\x01\n\x04Move\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x0c\n\x04node\x18\x03 \x01(\t\x12%\n\x05stage\x18\x04 \x01(\x0e\x32\x16.embedps.v1.Move.Stage\"-\n\x05Stage\x12\x0b\n\x07\x43OPYING\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\r\n\tABANDONED\x10\x02\"V\n\x08Manifest\x12(\n\x04info\x18\x01 \x01(\x0b\x32\x1a.embedps.v1.CheckpointInfo\x12\x0f\n\x07version\x18\x02 \x01(\x06\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,19 +27,33 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'embedps.v1.storage_pb2', _g
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_SNAPSHOTHEADER']._serialized_start=175
-  _globals['_SNAPSHOTHEADER']._serialized_end=477
-  _globals['_STOREDSESSION']._serialized_start=479
-  _globals['_STOREDSESSION']._serialized_end=566
-  _globals['_STOREDOUTCOME']._serialized_start=568
-  _globals['_STOREDOUTCOME']._serialized_end=649
-  _globals['_TABLEHEADER']._serialized_start=652
-  _globals['_TABLEHEADER']._serialized_end=922
-  _globals['_CHUNKHEADER']._serialized_start=924
-  _globals['_CHUNKHEADER']._serialized_end=968
-  _globals['_CATALOG']._serialized_start=971
-  _globals['_CATALOG']._serialized_end=1257
-  _globals['_CATALOG_FINISHED']._serialized_start=1196
-  _globals['_CATALOG_FINISHED']._serialized_end=1257
-  _globals['_MANIFEST']._serialized_start=1259
-  _globals['_MANIFEST']._serialized_end=1345
+  _globals['_SNAPSHOTHEADER']._serialized_end=576
+  _globals['_RETIREMENT']._serialized_start=578
+  _globals['_RETIREMENT']._serialized_end=621
+  _globals['_HERITAGE']._serialized_start=623
+  _globals['_HERITAGE']._serialized_end=670
+  _globals['_STOREDSESSION']._serialized_start=672
+  _globals['_STOREDSESSION']._serialized_end=759
+  _globals['_STOREDOUTCOME']._serialized_start=761
+  _globals['_STOREDOUTCOME']._serialized_end=842
+  _globals['_TABLEHEADER']._serialized_start=845
+  _globals['_TABLEHEADER']._serialized_end=1115
+  _globals['_CHUNKHEADER']._serialized_start=1117
+  _globals['_CHUNKHEADER']._serialized_end=1161
+  _globals['_CATALOG']._serialized_start=1164
+  _globals['_CATALOG']._serialized_end=1641
+  _globals['_CATALOG_FINISHED']._serialized_start=1542
+  _globals['_CATALOG_FINISHED']._serialized_end=1641
+  _globals['_COUNTS']._serialized_start=1643
+  _globals['_COUNTS']._serialized_end=1685
+  _globals['_SCALING']._serialized_start=1688
+  _globals['_SCALING']._serialized_end=1926
+  _globals['_FAILURE']._serialized_start=1928
+  _globals['_FAILURE']._serialized_end=1967
+  _globals['_MOVE']._serialized_start=1970
+  _globals['_MOVE']._serialized_end=2108
+  _globals['_MOVE_STAGE']._serialized_start=2063
+  _globals['_MOVE_STAGE']._serialized_end=2108
+  _globals['_MANIFEST']._serialized_start=2110
+  _globals['_MANIFEST']._serialized_end=2196
 # @@protoc_insertion_point(module_scope)

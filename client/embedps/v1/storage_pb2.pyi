@@ -12,8 +12,15 @@ import embedps.v1.shard_pb2
 import embedps.v1.table_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
@@ -34,6 +41,9 @@ class SnapshotHeader(google.protobuf.message.Message):
     RETIRED_SESSIONS_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    RETIREMENT_FIELD_NUMBER: builtins.int
+    HERITAGE_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id."""
     index: builtins.int
@@ -48,6 +58,8 @@ class SnapshotHeader(google.protobuf.message.Message):
     """Change.id of that revision; 0 if it is not known."""
     retired_sessions: builtins.bytes
     """Oldest first, two little-endian uint64 each: a dropped session, and its lowest unused sequence number."""
+    epoch: builtins.int
+    """Cluster.epoch; 0 stands for 1."""
     @property
     def lost(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.shard_pb2.TableStatus]:
         """Tables whose rows are gone."""
@@ -64,6 +76,14 @@ class SnapshotHeader(google.protobuf.message.Message):
     def sources(self) -> embedps.v1.control_pb2.Change:
         """Of the last change, only `copies` and `restore`."""
 
+    @property
+    def retirement(self) -> global___Retirement:
+        """Its last, if it has had one."""
+
+    @property
+    def heritage(self) -> global___Heritage:
+        """Set if the shard began as the heir of others."""
+
     def __init__(
         self,
         *,
@@ -78,11 +98,58 @@ class SnapshotHeader(google.protobuf.message.Message):
         retired_sessions: builtins.bytes = ...,
         history: embedps.v1.replication_pb2.LogHistory | None = ...,
         sources: embedps.v1.control_pb2.Change | None = ...,
+        epoch: builtins.int = ...,
+        retirement: global___Retirement | None = ...,
+        heritage: global___Heritage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["history", b"history", "sources", b"sources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["change", b"change", "cluster", b"cluster", "history", b"history", "index", b"index", "lost", b"lost", "retired_sessions", b"retired_sessions", "revision", b"revision", "sessions", b"sessions", "shards", b"shards", "sources", b"sources", "tables", b"tables"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["heritage", b"heritage", "history", b"history", "retirement", b"retirement", "sources", b"sources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["change", b"change", "cluster", b"cluster", "epoch", b"epoch", "heritage", b"heritage", "history", b"history", "index", b"index", "lost", b"lost", "retired_sessions", b"retired_sessions", "retirement", b"retirement", "revision", b"revision", "sessions", b"sessions", "shards", b"shards", "sources", b"sources", "tables", b"tables"]) -> None: ...
 
 global___SnapshotHeader = SnapshotHeader
+
+@typing.final
+class Retirement(google.protobuf.message.Message):
+    """A source's last retirement. As a journal record, it takes the place of the one before."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    HOLDS_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """RetireRequest.number."""
+    holds: builtins.bool
+    """False once it is resumed."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        holds: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["holds", b"holds", "number", b"number"]) -> None: ...
+
+global___Retirement = Retirement
+
+@typing.final
+class Heritage(google.protobuf.message.Message):
+    """How far an heir has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCALING_FIELD_NUMBER: builtins.int
+    RETIREMENT_FIELD_NUMBER: builtins.int
+    scaling: builtins.int
+    """Scaling.id."""
+    retirement: builtins.int
+    """The retirement as of which it has everything. With 0, it serves no call."""
+    def __init__(
+        self,
+        *,
+        scaling: builtins.int = ...,
+        retirement: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["retirement", b"retirement", "scaling", b"scaling"]) -> None: ...
+
+global___Heritage = Heritage
 
 @typing.final
 class StoredSession(google.protobuf.message.Message):
@@ -241,26 +308,32 @@ class Catalog(google.protobuf.message.Message):
 
     @typing.final
     class Finished(google.protobuf.message.Message):
-        """A change that took effect, kept to answer its repeats."""
+        """A change that has ended, kept to answer its repeats."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         ID_FIELD_NUMBER: builtins.int
         RESULT_FIELD_NUMBER: builtins.int
+        FAILURE_FIELD_NUMBER: builtins.int
         id: builtins.str
         """Attempt.id."""
         @property
         def result(self) -> embedps.v1.coordinator_pb2.Operation:
             """The answer."""
 
+        @property
+        def failure(self) -> global___Failure:
+            """In its place, for a scaling that was given up."""
+
         def __init__(
             self,
             *,
             id: builtins.str = ...,
             result: embedps.v1.coordinator_pb2.Operation | None = ...,
+            failure: global___Failure | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["id", b"id", "result", b"result"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["failure", b"failure", "result", b"result"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["failure", b"failure", "id", b"id", "result", b"result"]) -> None: ...
 
     LATEST_FIELD_NUMBER: builtins.int
     LAST_INCARNATION_FIELD_NUMBER: builtins.int
@@ -270,16 +343,25 @@ class Catalog(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     TENURE_FIELD_NUMBER: builtins.int
     MOVED_TO_FIELD_NUMBER: builtins.int
+    SCALING_FIELD_NUMBER: builtins.int
+    LAST_EPOCH_FIELD_NUMBER: builtins.int
+    LAST_RETIREMENT_FIELD_NUMBER: builtins.int
+    UNSCALED_FIELD_NUMBER: builtins.int
+    MOVE_FIELD_NUMBER: builtins.int
     last_incarnation: builtins.int
     """The highest incarnation given out."""
     durable: builtins.bool
     """False if the cluster runs with durability "none"."""
     replicas: builtins.int
-    """The most replicas of each shard that the cluster has had; 0 for one."""
+    """How many replicas each shard is to have; 0 for one."""
     tenure: builtins.int
     """Grows each time that a coordinator takes charge of a catalog in etcd."""
     moved_to: builtins.str
     """In a file: the etcd that has had the catalog since."""
+    last_epoch: builtins.int
+    """The highest epoch given out, also to a scaling that was given up."""
+    last_retirement: builtins.int
+    """The highest RetireRequest.number given out in this epoch."""
     @property
     def latest(self) -> embedps.v1.control_pb2.Change:
         """The latest change, which holds the cluster's identity and every table."""
@@ -290,7 +372,19 @@ class Catalog(google.protobuf.message.Message):
 
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.replication_pb2.Group]:
-        """By shard, if it has several."""
+        """By shard. Empty until, in this epoch, any of them has had a second replica."""
+
+    @property
+    def scaling(self) -> global___Scaling:
+        """Set while one is under way."""
+
+    @property
+    def unscaled(self) -> global___Counts:
+        """Set once the cluster has been scaled: the numbers that it had been started with."""
+
+    @property
+    def move(self) -> global___Move:
+        """Set while a replica moves to another node."""
 
     def __init__(
         self,
@@ -303,11 +397,170 @@ class Catalog(google.protobuf.message.Message):
         groups: collections.abc.Iterable[embedps.v1.replication_pb2.Group] | None = ...,
         tenure: builtins.int = ...,
         moved_to: builtins.str = ...,
+        scaling: global___Scaling | None = ...,
+        last_epoch: builtins.int = ...,
+        last_retirement: builtins.int = ...,
+        unscaled: global___Counts | None = ...,
+        move: global___Move | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["latest", b"latest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "finished", b"finished", "groups", b"groups", "last_incarnation", b"last_incarnation", "latest", b"latest", "moved_to", b"moved_to", "replicas", b"replicas", "tenure", b"tenure"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["latest", b"latest", "move", b"move", "scaling", b"scaling", "unscaled", b"unscaled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "finished", b"finished", "groups", b"groups", "last_epoch", b"last_epoch", "last_incarnation", b"last_incarnation", "last_retirement", b"last_retirement", "latest", b"latest", "move", b"move", "moved_to", b"moved_to", "replicas", b"replicas", "scaling", b"scaling", "tenure", b"tenure", "unscaled", b"unscaled"]) -> None: ...
 
 global___Catalog = Catalog
+
+@typing.final
+class Counts(google.protobuf.message.Message):
+    """The size of a cluster."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHARDS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    shards: builtins.int
+    """At least 1."""
+    replicas: builtins.int
+    """Of each shard; at least 1."""
+    def __init__(
+        self,
+        *,
+        shards: builtins.int = ...,
+        replicas: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replicas", b"replicas", "shards", b"shards"]) -> None: ...
+
+global___Counts = Counts
+
+@typing.final
+class Scaling(google.protobuf.message.Message):
+    """A change of the number of shards, or of replicas."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    RETIREMENT_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Random."""
+    epoch: builtins.int
+    """That of the new shards; 0 if their number stays."""
+    retirement: builtins.int
+    """The retirement that is under way, or 0."""
+    @property
+    def attempt(self) -> embedps.v1.coordinator_pb2.Attempt:
+        """Of the request."""
+
+    @property
+    def before(self) -> global___Counts:
+        """What the cluster had."""
+
+    @property
+    def after(self) -> global___Counts:
+        """What it is to have."""
+
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[embedps.v1.replication_pb2.Group]:
+        """By new shard, if they have several replicas."""
+
+    @property
+    def failure(self) -> global___Failure:
+        """If set, it is being given up, and this is why."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        attempt: embedps.v1.coordinator_pb2.Attempt | None = ...,
+        before: global___Counts | None = ...,
+        after: global___Counts | None = ...,
+        epoch: builtins.int = ...,
+        groups: collections.abc.Iterable[embedps.v1.replication_pb2.Group] | None = ...,
+        retirement: builtins.int = ...,
+        failure: global___Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["after", b"after", "attempt", b"attempt", "before", b"before", "failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "attempt", b"attempt", "before", b"before", "epoch", b"epoch", "failure", b"failure", "groups", b"groups", "id", b"id", "retirement", b"retirement"]) -> None: ...
+
+global___Scaling = Scaling
+
+@typing.final
+class Failure(google.protobuf.message.Message):
+    """Why a change did not take effect."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    status: builtins.int
+    """The gRPC status code."""
+    text: builtins.str
+    """For the user."""
+    def __init__(
+        self,
+        *,
+        status: builtins.int = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["status", b"status", "text", b"text"]) -> None: ...
+
+global___Failure = Failure
+
+@typing.final
+class Move(google.protobuf.message.Message):
+    """A replica on its way to another node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Stage:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Move._Stage.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        COPYING: Move._Stage.ValueType  # 0
+        """A further replica, on the other node, is catching up."""
+        DONE: Move._Stage.ValueType  # 1
+        """That has taken the first one's place."""
+        ABANDONED: Move._Stage.ValueType  # 2
+        """It is being dropped again."""
+
+    class Stage(_Stage, metaclass=_StageEnumTypeWrapper):
+        """How far it has come."""
+
+    COPYING: Move.Stage.ValueType  # 0
+    """A further replica, on the other node, is catching up."""
+    DONE: Move.Stage.ValueType  # 1
+    """That has taken the first one's place."""
+    ABANDONED: Move.Stage.ValueType  # 2
+    """It is being dropped again."""
+
+    SHARD_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
+    shard: builtins.int
+    """The replica's shard."""
+    replica: builtins.int
+    """Its number."""
+    node: builtins.str
+    """The other node's identity."""
+    stage: global___Move.Stage.ValueType
+    """How far it has come."""
+    def __init__(
+        self,
+        *,
+        shard: builtins.int = ...,
+        replica: builtins.int = ...,
+        node: builtins.str = ...,
+        stage: global___Move.Stage.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node", "replica", b"replica", "shard", b"shard", "stage", b"stage"]) -> None: ...
+
+global___Move = Move
 
 @typing.final
 class Manifest(google.protobuf.message.Message):

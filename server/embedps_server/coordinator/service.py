@@ -15,7 +15,7 @@ from embedps.v1.control_pb2 import DigestReply, DigestRequest
 from embedps.v1.table_pb2 import TableInfo
 from embedps_server.checkpoint.locations import location_of
 from embedps_server.checkpoint.manifests import Manifests
-from embedps_server.config import EPOCH, CoordinatorConfig, ShardAddress
+from embedps_server.config import FIRST_EPOCH, CoordinatorConfig, ShardAddress
 from embedps_server.coordinator.changes import Changes
 from embedps_server.coordinator.edit import by_name
 from embedps_server.coordinator.failover import Failover
@@ -111,7 +111,7 @@ class Coordinator:
         others = [each for each in self._surroundings.standbys if each != config.address]
         return messages.Cluster(
             id=self._transactions.catalog.latest.cluster,
-            epoch=EPOCH,
+            epoch=FIRST_EPOCH,
             shards=shards,
             pid=os.getpid(),
             durability=config.durability,

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Self, get_args
 
 from embedps._core.errors import InvalidArgument
-from embedps_server.config import Durability
+from embedps_server.config import MAX_SHARDS, Durability
 from embedps_server.launch.launcher import Launcher
 from embedps_server.launch.settings import (
-    MAX_SHARDS,
     ClusterSettings,
     LaunchSettings,
     NodeSettings,

@@ -10,7 +10,6 @@ from embedps_server.config import MAX_REPLICAS, Durability, EtcdAccess, Security
 from embedps_server.machine.addresses import join_address, split_address
 
 COORDINATOR = "coordinator"
-MAX_SHARDS = 1024
 DEFAULT_REPAIR_SECONDS = 300.0
 _ETCD_PORT = 2379
 

@@ -183,7 +183,10 @@ class RowsService:
                     yield from reply
 
     def Register(self, request: shard_pb2.RegisterRequest, _context: Any) -> shard_pb2.RegisterReply:
-        return self._shard.register(request.cluster)
+        return self._shard.register(request.cluster, request.epoch)
+
+    def Settle(self, request: shard_pb2.SettleRequest, _context: Any) -> shard_pb2.SettleReply:
+        return self._shard.settle(request)
 
     def CheckRoom(self, request: shard_pb2.CheckRoomRequest, _context: Any) -> shard_pb2.CheckRoomReply:
         self._shard.check_room(request)
@@ -204,6 +207,11 @@ class RowsService:
         tables = set(request.tables)
         lead = None if tables == {0} else self._shard.guarded.require_lead()
         status = self.status(tables)
+        if (state := self._shard.guarded.state) is not None:
+            state.check_epoch(request.epoch)
+            # After the counts are read: a retired shard's may be outdated.
+            if lead is not None and (tables or request.epoch) and state.retirement.holds:
+                state.check_serving()
         if lead is not None and tables:
             lead.confirm(has_appended=False, patience=_STATUS_PATIENCE_SECONDS)
         return status

@@ -104,6 +104,8 @@ class Shard:
                         "split the call, or use Chunked"
                     )
                 outcome = call.earlier_outcome()
+                if outcome is None:
+                    state.check_serving()
                 if has_appended := call.changes and outcome is None:
                     lead.check_enough()
                     outcome = self._apply(call, data)
@@ -163,21 +165,24 @@ class Shard:
             self.captures.note_stall(began)
 
     @contextmanager
-    def _confirmed(self, cluster: int, appends: bool = False) -> Iterator[ShardState]:
-        """The lock, for a call that is no `RowCall`."""
+    def _confirmed(self, cluster: int, epoch: int, appends: bool = False) -> Iterator[ShardState]:
+        """The lock, for a client's call that is no `RowCall`."""
         lead = self.guarded.require_lead()
         try:
             with self.guarded.locked():
                 lead = self.guarded.require_lead()
-                yield self.guarded.state_of(cluster)
+                state = self.guarded.state_of(cluster)
+                state.check_epoch(epoch)
+                state.check_serving()
+                yield state
         except Error as error:
             _confirm_refusal(lead, error)
             raise
         self.storage.sync()
         lead.confirm(appends)
 
-    def register(self, cluster: int) -> shard_pb2.RegisterReply:
-        with self._confirmed(cluster, appends=True) as state:
+    def register(self, cluster: int, epoch: int = 0) -> shard_pb2.RegisterReply:
+        with self._confirmed(cluster, epoch, appends=True) as state:
             # Random, so that a shard that lost its state never gives out a number that is still in use.
             reply = shard_pb2.RegisterReply(session=self._machine.random.getrandbits(64))
             self.storage.append(kinds.REGISTER, reply, must_fit=True)
@@ -188,8 +193,17 @@ class Shard:
                 self.guarded.halt_after(error)
         return reply
 
+    def settle(self, request: shard_pb2.SettleRequest) -> shard_pb2.SettleReply:
+        with self._confirmed(request.cluster, request.epoch) as state:
+            if (heir := request.ticket.session % state.home.shards) != state.home.index:
+                raise InvalidArgument(f"ticket: expected a session that falls to this shard, not to {heir}")
+            outcome = state.sessions.recall(request.ticket)
+        if outcome is None:
+            return shard_pb2.SettleReply()
+        return shard_pb2.SettleReply(applied=True, numbers=outcome.numbers, evicted=outcome.evicted.tobytes())
+
     def check_room(self, request: shard_pb2.CheckRoomRequest) -> None:
-        with self._confirmed(request.cluster) as state:
+        with self._confirmed(request.cluster, request.epoch) as state:
             table = state.table(request.table, request.revision)
             leaving = min(request.leaving, len(table))
             size = len(table) - leaving + request.arriving
@@ -199,7 +213,7 @@ class Shard:
 
     def hottest(self, request: shard_pb2.HottestRequest) -> shard_pb2.HottestReply:
         count = whole_number(request.count, "count", 0, MAX_HOTTEST)
-        with self._confirmed(request.cluster) as state:
+        with self._confirmed(request.cluster, request.epoch) as state:
             if request.revision > state.revision:
                 raise Unavailable(f"catalog revision {request.revision} has not arrived here yet")
             directory = state.table(request.table).directory
@@ -214,6 +228,7 @@ class Shard:
             index=self._config.index,
             node=self._config.node,
             replica=self._config.replica,
+            epoch=self._config.epoch,
             folder=str(self._config.folder),
             memory_budget=self._room.memory_budget,
             snapshots=self.storage.snapshots_taken,

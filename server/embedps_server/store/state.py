@@ -6,7 +6,8 @@ from random import Random
 from embedps._core.errors import DataLoss, InvalidArgument, NotFound, SpecChanged, Unavailable
 from embedps.v1.control_pb2 import Change
 from embedps.v1.shard_pb2 import Call, TableStatus
-from embedps_server.config import EPOCH
+from embedps.v1.storage_pb2 import Heritage, Retirement
+from embedps_server.config import FIRST_EPOCH
 from embedps_server.store.sessions import Sessions
 from embedps_server.store.table import Table
 from embedps_server.store.table_share import Home
@@ -36,15 +37,22 @@ class ShardState:
     sessions: Sessions = field(default_factory=Sessions)
     # False only while a journal of format version 1 is replayed, under which a push could overflow a row.
     keeps_rows_finite: bool = True
+    epoch: int = FIRST_EPOCH
+    # As a source, and as an heir. Both are replaced, never edited.
+    retirement: Retirement = field(default_factory=Retirement)
+    heritage: Heritage = field(default_factory=Heritage)
 
     @classmethod
-    def empty(cls, cluster: int, index: int, shards: int, revision: int, random: Random) -> "ShardState":
-        return cls(cluster, Home(index, shards, random.getrandbits(63)), random.getrandbits(64), revision)
+    def empty(
+        cls, cluster: int, index: int, shards: int, revision: int, random: Random, epoch: int = 0
+    ) -> "ShardState":
+        home = Home(index, shards, random.getrandbits(63))
+        return cls(cluster, home, random.getrandbits(64), revision, epoch=epoch or FIRST_EPOCH)
 
     @classmethod
     def after_loss(cls, latest: Change, index: int, why: str, random: Random) -> "ShardState":
         """No rows, and every table of this change marked as lost."""
-        state = cls.empty(latest.cluster, index, latest.shards, latest.revision, random)
+        state = cls.empty(latest.cluster, index, latest.shards, latest.revision, random, latest.epoch)
         state.lost = {info.incarnation: TableStatus(info=info, lost=why) for info in latest.tables}
         state.change = latest.id
         return state
@@ -66,12 +74,37 @@ class ShardState:
     def last_change(self) -> Change:
         infos = [table.info for table in self.tables.values()] + [lost.info for lost in self.lost.values()]
         change = Change(cluster=self.cluster, shards=self.home.shards, revision=self.revision, id=self.change)
+        change.epoch = self.epoch if self.epoch > FIRST_EPOCH else 0
         change.tables.extend(sorted(infos, key=lambda info: info.spec.name))
         change.MergeFrom(self.sources)
         return change
 
     def check_cluster(self, cluster: int) -> None:
         check_same_cluster(self.cluster, cluster)
+
+    @property
+    def is_inheriting(self) -> bool:
+        return bool(self.heritage.scaling) and not self.heritage.retirement
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether only a scaling may change it."""
+        return self.retirement.holds or self.is_inheriting
+
+    def check_epoch(self, epoch: int) -> None:
+        """0 is for a caller that does not say."""
+        if 0 < epoch < self.epoch:
+            raise Unavailable(
+                f"the cluster was scaled: this shard is of epoch {self.epoch}, not {epoch}"
+            )
+        if epoch > self.epoch:
+            raise InvalidArgument(f"expected epoch {self.epoch}, got {epoch}")
+
+    def check_serving(self) -> None:
+        if self.retirement.holds:
+            raise Unavailable("the shard is handing its rows over to new shards")
+        if self.is_inheriting:
+            raise DataLoss("this replica never got all its rows when the cluster was scaled")
 
     def table(self, incarnation: int, revision: int | None = None) -> Table:
         table = self.tables.get(incarnation)
@@ -89,10 +122,11 @@ class ShardState:
 
     def tables_of(self, call: Call) -> list[Table]:
         self.check_cluster(call.cluster)
-        index = self.home.index
-        if call.epoch != EPOCH or call.shard != index:
+        index, epoch = self.home.index, self.epoch
+        if call.epoch != epoch or call.shard != index:
+            self.check_epoch(min(call.epoch, epoch))
             raise InvalidArgument(
-                f"expected shard {index} in epoch {EPOCH}, got shard {call.shard} in epoch {call.epoch}"
+                f"expected shard {index} in epoch {epoch}, got shard {call.shard} in epoch {call.epoch}"
             )
         if len(call.tables) != len(call.revisions):
             raise InvalidArgument(f"expected {len(call.tables)} revisions, got {len(call.revisions)}")

@@ -36,10 +36,9 @@ from embedps_server.cli.commands.node.options import (
 from embedps_server.cli.commands.node.running import run_node
 from embedps_server.cli.options import DEFAULT_PORT, TokenFile, read_token
 from embedps_server.cli.output import printer
-from embedps_server.config import MAX_REPLICAS, Durability
+from embedps_server.config import MAX_REPLICAS, MAX_SHARDS, Durability
 from embedps_server.launch.settings import (
     DEFAULT_REPAIR_SECONDS,
-    MAX_SHARDS,
     ClusterSettings,
     LaunchSettings,
     check_replicas,
