@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65mbedps/v1/admin.proto\x12\nembedps.v1\"\x9c\x01\n\x0fReadLogsRequest\x12\x0f\n\x07sources\x18\x01 \x03(\t\x12\r\n\x05lines\x18\x02 \x01(\r\x12\x39\n\x07offsets\x18\x03 \x03(\x0b\x32(.embedps.v1.ReadLogsRequest.OffsetsEntry\x1a.\n\x0cOffsetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\".\n\rReadLogsReply\x12\x1d\n\x04logs\x18\x01 \x03(\x0b\x32\x0f.embedps.v1.Log\"D\n\x03Log\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t\"Z\n\x13RestartShardRequest\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\x14\n\x0c\x64iscard_rows\x18\x03 \x01(\x08\x12\x0f\n\x07replica\x18\x04 \x01(\r\" \n\x11RestartShardReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\"\'\n\x0fShutdownRequest\x12\x14\n\x0c\x64iscard_rows\x18\x01 \x01(\x08\"d\n\rShutdownReply\x12\x0e\n\x06killed\x18\x01 \x03(\r\x12\x10\n\x08last_pid\x18\x02 \x01(\r\x12\x18\n\x10last_pid_started\x18\x03 \x01(\x01\x12\x17\n\x0fkilled_replicas\x18\x04 \x03(\t2\xdf\x01\n\x05\x41\x64min\x12\x42\n\x08ReadLogs\x12\x1b.embedps.v1.ReadLogsRequest\x1a\x19.embedps.v1.ReadLogsReply\x12N\n\x0cRestartShard\x12\x1f.embedps.v1.RestartShardRequest\x1a\x1d.embedps.v1.RestartShardReply\x12\x42\n\x08Shutdown\x12\x1b.embedps.v1.ShutdownRequest\x1a\x19.embedps.v1.ShutdownReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65mbedps/v1/admin.proto\x12\nembedps.v1\"\x9c\x01\n\x0fReadLogsRequest\x12\x0f\n\x07sources\x18\x01 \x03(\t\x12\r\n\x05lines\x18\x02 \x01(\r\x12\x39\n\x07offsets\x18\x03 \x03(\x0b\x32(.embedps.v1.ReadLogsRequest.OffsetsEntry\x1a.\n\x0cOffsetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\".\n\rReadLogsReply\x12\x1d\n\x04logs\x18\x01 \x03(\x0b\x32\x0f.embedps.v1.Log\"D\n\x03Log\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t\"Z\n\x13RestartShardRequest\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\x14\n\x0c\x64iscard_rows\x18\x03 \x01(\x08\x12\x0f\n\x07replica\x18\x04 \x01(\r\" \n\x11RestartShardReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\"(\n\x19RestartCoordinatorRequest\x12\x0b\n\x03pid\x18\x01 \x01(\r\"&\n\x17RestartCoordinatorReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\"\'\n\x0fShutdownRequest\x12\x14\n\x0c\x64iscard_rows\x18\x01 \x01(\x08\"d\n\rShutdownReply\x12\x0e\n\x06killed\x18\x01 \x03(\r\x12\x10\n\x08last_pid\x18\x02 \x01(\r\x12\x18\n\x10last_pid_started\x18\x03 \x01(\x01\x12\x17\n\x0fkilled_replicas\x18\x04 \x03(\t2\xc1\x02\n\x05\x41\x64min\x12\x42\n\x08ReadLogs\x12\x1b.embedps.v1.ReadLogsRequest\x1a\x19.embedps.v1.ReadLogsReply\x12N\n\x0cRestartShard\x12\x1f.embedps.v1.RestartShardRequest\x1a\x1d.embedps.v1.RestartShardReply\x12`\n\x12RestartCoordinator\x12%.embedps.v1.RestartCoordinatorRequest\x1a#.embedps.v1.RestartCoordinatorReply\x12\x42\n\x08Shutdown\x12\x1b.embedps.v1.ShutdownRequest\x1a\x19.embedps.v1.ShutdownReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,10 +35,14 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_RESTARTSHARDREQUEST']._serialized_end=405
   _globals['_RESTARTSHARDREPLY']._serialized_start=407
   _globals['_RESTARTSHARDREPLY']._serialized_end=439
-  _globals['_SHUTDOWNREQUEST']._serialized_start=441
-  _globals['_SHUTDOWNREQUEST']._serialized_end=480
-  _globals['_SHUTDOWNREPLY']._serialized_start=482
-  _globals['_SHUTDOWNREPLY']._serialized_end=582
-  _globals['_ADMIN']._serialized_start=585
-  _globals['_ADMIN']._serialized_end=808
+  _globals['_RESTARTCOORDINATORREQUEST']._serialized_start=441
+  _globals['_RESTARTCOORDINATORREQUEST']._serialized_end=481
+  _globals['_RESTARTCOORDINATORREPLY']._serialized_start=483
+  _globals['_RESTARTCOORDINATORREPLY']._serialized_end=521
+  _globals['_SHUTDOWNREQUEST']._serialized_start=523
+  _globals['_SHUTDOWNREQUEST']._serialized_end=562
+  _globals['_SHUTDOWNREPLY']._serialized_start=564
+  _globals['_SHUTDOWNREPLY']._serialized_end=664
+  _globals['_ADMIN']._serialized_start=667
+  _globals['_ADMIN']._serialized_end=988
 # @@protoc_insertion_point(module_scope)

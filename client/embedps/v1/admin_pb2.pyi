@@ -159,6 +159,42 @@ class RestartShardReply(google.protobuf.message.Message):
 global___RestartShardReply = RestartShardReply
 
 @typing.final
+class RestartCoordinatorRequest(google.protobuf.message.Message):
+    """Which process to end."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PID_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    """From an earlier reply. If another process answers, it stays. So 0 only asks who is there."""
+    def __init__(
+        self,
+        *,
+        pid: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pid", b"pid"]) -> None: ...
+
+global___RestartCoordinatorRequest = RestartCoordinatorRequest
+
+@typing.final
+class RestartCoordinatorReply(google.protobuf.message.Message):
+    """Who answered."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PID_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    """The process, on its own node."""
+    def __init__(
+        self,
+        *,
+        pid: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pid", b"pid"]) -> None: ...
+
+global___RestartCoordinatorReply = RestartCoordinatorReply
+
+@typing.final
 class ShutdownRequest(google.protobuf.message.Message):
     """How to stop."""
 

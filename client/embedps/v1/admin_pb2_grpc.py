@@ -6,7 +6,7 @@ from embedps.v1 import admin_pb2 as embedps_dot_v1_dot_admin__pb2
 
 
 class AdminStub(object):
-    """What psctl logs, psctl shard restart and psctl down call.
+    """What psctl logs, psctl restart, psctl shard restart and psctl down call.
     """
 
     def __init__(self, channel):
@@ -25,6 +25,11 @@ class AdminStub(object):
                 request_serializer=embedps_dot_v1_dot_admin__pb2.RestartShardRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_admin__pb2.RestartShardReply.FromString,
                 )
+        self.RestartCoordinator = channel.unary_unary(
+                '/embedps.v1.Admin/RestartCoordinator',
+                request_serializer=embedps_dot_v1_dot_admin__pb2.RestartCoordinatorRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_admin__pb2.RestartCoordinatorReply.FromString,
+                )
         self.Shutdown = channel.unary_unary(
                 '/embedps.v1.Admin/Shutdown',
                 request_serializer=embedps_dot_v1_dot_admin__pb2.ShutdownRequest.SerializeToString,
@@ -33,7 +38,7 @@ class AdminStub(object):
 
 
 class AdminServicer(object):
-    """What psctl logs, psctl shard restart and psctl down call.
+    """What psctl logs, psctl restart, psctl shard restart and psctl down call.
     """
 
     def ReadLogs(self, request, context):
@@ -45,6 +50,14 @@ class AdminServicer(object):
 
     def RestartShard(self, request, context):
         """Ends a shard's process, and answers once the next one serves. Repeating it restarts again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RestartCoordinator(self, request, context):
+        """Answers; then the coordinator's process ends, and another takes its place. May be repeated.
+        A standby does not pass this call on: it is about the coordinator that was called.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,6 +83,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=embedps_dot_v1_dot_admin__pb2.RestartShardRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_admin__pb2.RestartShardReply.SerializeToString,
             ),
+            'RestartCoordinator': grpc.unary_unary_rpc_method_handler(
+                    servicer.RestartCoordinator,
+                    request_deserializer=embedps_dot_v1_dot_admin__pb2.RestartCoordinatorRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_admin__pb2.RestartCoordinatorReply.SerializeToString,
+            ),
             'Shutdown': grpc.unary_unary_rpc_method_handler(
                     servicer.Shutdown,
                     request_deserializer=embedps_dot_v1_dot_admin__pb2.ShutdownRequest.FromString,
@@ -83,7 +101,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
-    """What psctl logs, psctl shard restart and psctl down call.
+    """What psctl logs, psctl restart, psctl shard restart and psctl down call.
     """
 
     @staticmethod
@@ -117,6 +135,23 @@ class Admin(object):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.Admin/RestartShard',
             embedps_dot_v1_dot_admin__pb2.RestartShardRequest.SerializeToString,
             embedps_dot_v1_dot_admin__pb2.RestartShardReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RestartCoordinator(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Admin/RestartCoordinator',
+            embedps_dot_v1_dot_admin__pb2.RestartCoordinatorRequest.SerializeToString,
+            embedps_dot_v1_dot_admin__pb2.RestartCoordinatorReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -10,9 +10,9 @@ from typing import Protocol
 import grpc
 import psutil
 
-from embedps._core.errors import InvalidArgument, NotFound
+from embedps._core.errors import InvalidArgument, NotFound, Unavailable
 from embedps.v1 import admin_pb2
-from embedps_server.launch import logs
+from embedps_server.launch import logs, named_actors
 from embedps_server.launch.ray_node import KEEPER_VARIABLE
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings
 from embedps_server.rpc.hosting import after_reply
@@ -77,6 +77,16 @@ class Admin:
             raise NotFound(f"there is no replica {request.replica}; a shard has {count}, numbered from 0")
         self._check_rows_may_go(request.discard_rows, f"restarting shard {request.index}")
         return admin_pb2.RestartShardReply(pid=self._shards.restart(request, context))
+
+    def RestartCoordinator(
+        self, request: admin_pb2.RestartCoordinatorRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.RestartCoordinatorReply:
+        if request.pid == os.getpid():
+            if (actor := named_actors.find(COORDINATOR)) is None:
+                raise Unavailable("the coordinator is stopping")
+            log.info("restarting the coordinator: an operator asked for it")
+            after_reply(context, lambda: actor.restart.remote(True))
+        return admin_pb2.RestartCoordinatorReply(pid=os.getpid())
 
     def Shutdown(
         self, request: admin_pb2.ShutdownRequest, context: grpc.ServicerContext
