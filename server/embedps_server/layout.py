@@ -25,6 +25,11 @@ class Layout(NamedTuple):
     coming: Formation | None = None
     # A seat of `present` has a second process, on another node.
     move: Move | None = None
+    # Whether a scaling is under way, and whether there has ever been one.
+    is_scaling: bool = False
+    is_scaled: bool = False
+    # A folder of a later epoch is none that this catalog knows of.
+    last_epoch: int = FIRST_EPOCH
 
 
 def present_formation(catalog: Catalog) -> Formation:
@@ -38,6 +43,15 @@ def coming_formation(catalog: Catalog) -> Formation | None:
 
 def layout_of(catalog: Catalog) -> Layout:
     present, scaling = present_formation(catalog), catalog.scaling
+    # One that is to go may still be the only one in step.
+    counts = [present.replicas, *(group.replicas - group.HasField("moving") for group in catalog.groups)]
     if scaling.id and not scaling.epoch:
-        present = present._replace(replicas=max(scaling.before.replicas, scaling.after.replicas))
-    return Layout(present, coming_formation(catalog), catalog.move if catalog.HasField("move") else None)
+        counts += [scaling.before.replicas, scaling.after.replicas]
+    return Layout(
+        present._replace(replicas=max(counts)),
+        coming_formation(catalog),
+        catalog.move if catalog.HasField("move") else None,
+        bool(scaling.id),
+        catalog.HasField("unscaled"),
+        max(catalog.last_epoch, present.epoch),
+    )

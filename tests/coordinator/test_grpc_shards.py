@@ -9,7 +9,7 @@ import embedps
 from embedps._core.errors import StorageUnavailable
 from embedps.v1 import control_pb2, control_pb2_grpc
 from embedps.v1.control_pb2 import Work, WriteCheckpointRequest
-from embedps_server.config import Listener, Security, ShardAddress
+from embedps_server.config import Listener, Security
 from embedps_server.coordinator.grpc_shards import GrpcShards
 from embedps_server.machine.addresses import LOOPBACK, reserve_ports
 from embedps_server.machine.machine import Machine
@@ -59,9 +59,9 @@ def joined(*shards, after_idle_wait=lambda start: None):
             stack.enter_context(reservations[index])
             if shard is not None:
                 start(index, shard)
-        addresses = [ShardAddress(f"{LOOPBACK}:{first + index}") for index in range(len(shards))]
+        addresses = [f"{LOOPBACK}:{first + index}" for index in range(len(shards))]
         machine = Machine(threads=WatchedThreads(lambda: after_idle_wait(start)))
-        group = GrpcShards(addresses, Security(), machine)
+        group = GrpcShards(len(shards), addresses.__getitem__, Security(), machine)
         stack.callback(group.close)
         yield lambda patience=3600: group.call("WriteCheckpoint", WriteCheckpointRequest(), patience)
 

@@ -211,7 +211,7 @@ def test_records_reach_a_backup_while_it_fills_a_clone(servers, client, monkeypa
     assert (sums(table), sums(copy)) == ([7], [1])
 
 
-def test_a_cluster_of_single_replicas_gains_more_at_a_restart_and_never_fewer(tmp_path):
+def test_a_cluster_of_single_replicas_gains_more_at_a_restart_and_not_fewer(tmp_path):
     with Servers(data_dir=tmp_path) as servers, embedps.connect(servers.address) as client:
         add(sums_table(client), 1)
     with Servers(data_dir=tmp_path, replicas=2) as servers, embedps.connect(servers.address) as client:
@@ -219,7 +219,7 @@ def test_a_cluster_of_single_replicas_gains_more_at_a_restart_and_never_fewer(tm
         servers.stop_shard(0)
         servers.stop_shard(1)
         assert sums(client.table("sums")) == [1]
-    with pytest.raises(embedps.InvalidArgument, match="one of 2 replicas"):
+    with pytest.raises(embedps.InvalidArgument, match="with 2 replicas of each shard, not 1"):
         Servers(data_dir=tmp_path)
 
 

@@ -61,7 +61,8 @@ class Node:
             raise Halted(f"{self.name}: {reason}")
 
         def run():
-            self.server, services = self._serve(Machine(process, random, disk, Signal(process), halt, opener))
+            machine = Machine(process, random, disk, Signal(process), halt, opener, lambda: 1 << 40)
+            self.server, services = self._serve(machine)
             cluster.network.listen(process, services)
 
         process.spawn(run)
@@ -149,7 +150,7 @@ class Cluster:
 
         def ask(coordinator):
             with contextlib.suppress(embedps.Error):
-                replicas = coordinator.GetCluster(None, None).shards[shard].replicas
+                replicas = coordinator.describe().shards[shard].replicas
                 if not if_all_answer or all(each.role != "down" for each in replicas):
                     coordinator.PromoteReplica(PromoteReplicaRequest(shard=shard, **fields), None)
 

@@ -123,6 +123,9 @@ class MemoryDisk(Disk):
         file = self._files(path).get(str(path))
         return len(file.data) if file else 0
 
+    def free(self, folder):
+        return 1 << 40
+
     def children(self, folder):
         prefix = f"{folder}/"
         return sorted(

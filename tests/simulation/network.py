@@ -93,6 +93,9 @@ class _Context:
     def invocation_metadata(self):
         return self._metadata
 
+    def peer(self):
+        return "simulated:1"
+
     def time_remaining(self):
         return 3.0
 

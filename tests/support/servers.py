@@ -2,9 +2,13 @@
 
 import shutil
 import tempfile
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from embedps import Unavailable
+from embedps.v1.storage_pb2 import Move
 from embedps_server.config import CoordinatorConfig, Listener, Security, ShardAddress, ShardConfig
 from embedps_server.coordinator.server import CoordinatorServer
 from embedps_server.machine.addresses import LOOPBACK, reserve_ports
@@ -12,12 +16,40 @@ from embedps_server.machine.machine import Machine
 from embedps_server.shard.server import ShardServer
 
 
+def _stop(server, snapshot):
+    if server is not None:
+        if not snapshot:
+            storage = server._shard.storage
+            storage.close = lambda _snapshot, close=storage.close: close(False)
+        server.stop()
+
+
+@dataclass
+class Guest:
+    config: ShardConfig
+    advertised: ShardAddress
+    machine: Machine
+    server: ShardServer | None = None
+
+    def start(self):
+        self.server = ShardServer(self.config, machine=self.machine)
+
+    def stop(self):
+        server, self.server = self.server, None
+        _stop(server, snapshot=False)
+
+    def discard(self):
+        self.stop()
+        shutil.rmtree(self.config.folder, ignore_errors=True)
+
+
 class Servers:
     """`with Servers(shards=3) as servers, embedps.connect(servers.address) as client: ...`
 
     `proxy(index, address)` returns where the coordinator and clients are to reach that shard instead.
     With `replicas`, "shard" stands for a seat: replica 0 of each shard, then replica 1 of each.
-    Ports stay the same when a server is stopped and started again.
+    Ports stay the same when a server is stopped and started again. It follows a scaling or a move as the
+    launcher would, and the attributes are then those of the new shards.
 
     Attributes:
         address: The coordinator's.
@@ -25,6 +57,7 @@ class Servers:
         shard_addresses: Where the shards themselves listen.
         shard_configs, coordinator_config: What they are started with. With `metrics=True`, each
             `.listener.metrics_port` is set.
+        guests: A scaling's new shards until it is decided, and a moving one's successor, as `Guest`s.
     """
 
     def __init__(
@@ -45,7 +78,8 @@ class Servers:
     ):
         count, shards = shards, shards * replicas
         self._machine = Machine(disk=disk) if disk else Machine()
-        self.shards, self.coordinator = [None] * shards, None
+        self.shards, self.coordinator, self._proxy = [None] * shards, None, proxy
+        self._lock, self.guests, self._has_moved = threading.RLock(), {}, False
         with ExitStack() as stack:
             if data_dir is None:
                 data_dir = tempfile.mkdtemp(prefix="embedps-test-")
@@ -80,34 +114,128 @@ class Servers:
                 )
                 for index, listener in enumerate(listeners)
             ]
-            advertised = tuple(ShardAddress(proxy(*each)) for each in enumerate(self.shard_addresses))
+            self._template = self.shard_configs[0]
+            self._advertised = [ShardAddress(proxy(*each)) for each in enumerate(self.shard_addresses)]
             self.coordinator_config = CoordinatorConfig(
                 own,
                 self.data_dir / "coordinator",
-                advertised,
+                tuple(self._advertised),
                 min_replicas=min_replicas,
                 etcd=etcd,
                 address=self.address,
                 **shared,
             )
+            self._ports = stack.enter_context(ExitStack())
+            stack.callback(self._stop_shards)
             for index in range(shards):
                 self.start_shard(index)
-                stack.callback(self.stop_shard, index)
             self.start_coordinator()
             stack.callback(self.stop_coordinator)
+            stopping = threading.Event()
+            launcher = threading.Thread(target=self._launch, args=(stopping,), daemon=True)
+            launcher.start()
+            stack.callback(launcher.join)
+            stack.callback(stopping.set)
             self._running = stack.pop_all()
 
     def start_shard(self, index, machine=None):
-        self.shards[index] = ShardServer(self.shard_configs[index], machine=machine or self._machine)
+        with self._lock:
+            self.shards[index] = ShardServer(self.shard_configs[index], machine=machine or self._machine)
 
     def stop_shard(self, index, snapshot=True):
         """Without the last snapshot, its folder is left as by a kill between two calls."""
-        server, self.shards[index] = self.shards[index], None
-        if server is not None:
-            if not snapshot:
-                storage = server._shard.storage
-                storage.close = lambda _snapshot, close=storage.close: close(False)
-            server.stop()
+        with self._lock:
+            server, self.shards[index] = self.shards[index], None
+        _stop(server, snapshot)
+
+    def _stop_shards(self):
+        for guest in self.guests.values():
+            guest.stop()
+        for index in reversed(range(len(self.shards))):
+            self.stop_shard(index)
+
+    def _launch(self, stopping):
+        while not stopping.wait(0.05):
+            self.follow()
+
+    def follow(self):
+        """Once it returns, the attributes are what the catalog says."""
+        with self._lock, suppress(Unavailable):
+            if (
+                (coordinator := self.coordinator)
+                and (layout := coordinator.layout())
+                and self._is_new(layout)
+            ):
+                self._follow(coordinator, layout)
+
+    def _is_new(self, layout):
+        return layout.is_scaled or layout.move or self.guests or self._has_moved
+
+    def _follow(self, coordinator, layout):
+        present, coming, move = layout[:3]
+        if present.epoch != self.shard_configs[0].epoch:
+            self._drop_from(0)
+        self._drop_from(present.seats)
+        for seat in range(len(self.shards), present.seats):
+            self._take(seat, self.guests.pop((present.epoch, seat), None) or self._guest(present, seat))
+        coordinator.relocate(self._advertised, present.epoch)
+        wanted = {(coming.epoch, seat): (coming, seat) for seat in range(coming.seats)} if coming else {}
+        if move is not None:
+            seat = move.replica * present.shards + move.shard
+            if move.stage == Move.DONE:
+                return self._end_move(coordinator, present, seat)
+            wanted["arrival"] = present, seat
+        for key in self.guests.keys() - wanted.keys():
+            self.guests.pop(key).discard()
+        for key in wanted.keys() - self.guests.keys():
+            self.guests[key] = self._guest(*wanted[key])
+        if coming:
+            coordinator.relocate([self.guests[key].advertised for key in wanted], coming.epoch)
+        if move is not None:
+            coordinator.relocate_arrival(self.guests["arrival"].advertised)
+
+    def _end_move(self, coordinator, present, seat):
+        if guest := self.guests.pop("arrival", None):
+            self._has_moved, former = True, self._seated(seat)
+            self._take(seat, guest)
+            former.discard()
+        coordinator.relocate(self._advertised, present.epoch)
+        coordinator.end_move()
+
+    def _guest(self, formation, seat):
+        port, (reservation,) = reserve_ports(1)
+        self._ports.enter_context(reservation)
+        config = replace(
+            self._template,
+            index=seat % formation.shards,
+            shards=formation.shards,
+            replica=seat // formation.shards,
+            replicas=formation.replicas,
+            epoch=formation.epoch,
+            listener=Listener(LOOPBACK, port),
+            folder=self.data_dir / f"shard-{seat}-epoch-{formation.epoch}-{port}",
+        )
+        guest = Guest(config, ShardAddress(self._proxy(seat, f"{LOOPBACK}:{port}")), self._machine)
+        guest.start()
+        return guest
+
+    def _seated(self, seat):
+        return Guest(self.shard_configs[seat], self._advertised[seat], self._machine, self.shards[seat])
+
+    def _take(self, seat, guest):
+        self.shards[seat : seat + 1], self.shard_configs[seat : seat + 1] = [guest.server], [guest.config]
+        self._advertised[seat : seat + 1] = [guest.advertised]
+        self.shard_addresses[seat : seat + 1] = [f"{LOOPBACK}:{guest.config.listener.port}"]
+
+    def _drop_from(self, first):
+        for seat in range(first, len(self.shards)):
+            self._seated(seat).discard()
+        del (
+            self.shards[first:],
+            self.shard_configs[first:],
+            self._advertised[first:],
+            self.shard_addresses[first:],
+        )
 
     def restart_shard(self, index, snapshot=False):
         self.stop_shard(index, snapshot)

@@ -217,6 +217,7 @@ class PollReply(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     FOLDER_FIELD_NUMBER: builtins.int
+    RECEIVED_FIELD_NUMBER: builtins.int
     process: builtins.int
     """Random, and new at each start."""
     life: builtins.int
@@ -241,6 +242,8 @@ class PollReply(google.protobuf.message.Message):
     """Its machine."""
     folder: builtins.str
     """Its folder there."""
+    received: builtins.int
+    """Bytes that primaries have sent to this process."""
     @property
     def proposal(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
         """If not empty: what it wants in_step to be in the next version."""
@@ -261,8 +264,9 @@ class PollReply(google.protobuf.message.Message):
         pid: builtins.int = ...,
         node: builtins.str = ...,
         folder: builtins.str = ...,
+        received: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "end", b"end", "folder", b"folder", "last_term", b"last_term", "leads", b"leads", "life", b"life", "node", b"node", "pid", b"pid", "process", b"process", "proposal", b"proposal", "term", b"term", "version", b"version", "write_error", b"write_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "end", b"end", "folder", b"folder", "last_term", b"last_term", "leads", b"leads", "life", b"life", "node", b"node", "pid", b"pid", "process", b"process", "proposal", b"proposal", "received", b"received", "term", b"term", "version", b"version", "write_error", b"write_error"]) -> None: ...
 
 global___PollReply = PollReply
 

@@ -36,12 +36,18 @@ class InheritRequest(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     RETIREMENT_FIELD_NUMBER: builtins.int
+    IS_FINAL_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
     scaling: builtins.int
     """Scaling.id."""
     epoch: builtins.int
     """The heirs'."""
     retirement: builtins.int
-    """RetireRequest.number, once every source has retired under it."""
+    """The RetireRequest.number that it prepares for. An heir that has all as of it does nothing."""
+    is_final: builtins.bool
+    """Every source has retired under that number."""
+    timeout: builtins.float
+    """Seconds to wait for a source's page."""
     @property
     def latest(self) -> embedps.v1.control_pb2.Change:
         """The catalog's last change, with the sources' epoch."""
@@ -58,9 +64,11 @@ class InheritRequest(google.protobuf.message.Message):
         epoch: builtins.int = ...,
         sources: collections.abc.Iterable[builtins.str] | None = ...,
         retirement: builtins.int = ...,
+        is_final: builtins.bool = ...,
+        timeout: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["latest", b"latest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "latest", b"latest", "retirement", b"retirement", "scaling", b"scaling", "sources", b"sources"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "is_final", b"is_final", "latest", b"latest", "retirement", b"retirement", "scaling", b"scaling", "sources", b"sources", "timeout", b"timeout"]) -> None: ...
 
 global___InheritRequest = InheritRequest
 

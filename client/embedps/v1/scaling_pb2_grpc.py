@@ -43,8 +43,8 @@ class SuccessionServicer(object):
     """
 
     def Inherit(self, request, context):
-        """To an heir: copy for a moment. Work.rows is how many it has copied so far, and Work.unfinished is
-        1 until little is left or, with a retirement, until it has all for good.
+        """To an heir: copy for a moment. Work.rows is how many it has copied so far, and at last how many it
+        has. Work.unfinished is 1 until little is left or, if `is_final`, until it has all for good.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

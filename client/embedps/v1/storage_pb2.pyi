@@ -137,17 +137,21 @@ class Heritage(google.protobuf.message.Message):
 
     SCALING_FIELD_NUMBER: builtins.int
     RETIREMENT_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
     scaling: builtins.int
     """Scaling.id."""
     retirement: builtins.int
     """The retirement as of which it has everything. With 0, it serves no call."""
+    dropped: builtins.int
+    """Rows that it had no room for."""
     def __init__(
         self,
         *,
         scaling: builtins.int = ...,
         retirement: builtins.int = ...,
+        dropped: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["retirement", b"retirement", "scaling", b"scaling"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "retirement", b"retirement", "scaling", b"scaling"]) -> None: ...
 
 global___Heritage = Heritage
 

@@ -15,7 +15,11 @@ class CatalogEdit:
         self.last_incarnation = catalog.last_incarnation
         # Its `tables` are filled in at the end, from those below.
         self.change = Change(
-            cluster=latest.cluster, shards=latest.shards, revision=latest.revision + 1, id=change_id
+            cluster=latest.cluster,
+            shards=latest.shards,
+            epoch=latest.epoch,
+            revision=latest.revision + 1,
+            id=change_id,
         )
         self.tables = {info.spec.name: info for info in latest.tables}
         self.changed: list[TableInfo] = []

@@ -19,6 +19,8 @@ from embedps_server.rpc.gate import STATUS_METHODS
 from embedps_server.rpc.hosting import Service, Unanswered
 
 _PASSED_ON = "embedps-passed-on"
+# It is about the very process that is called.
+_OWN_METHOD = "RestartCoordinator"
 # Without a deadline, gRPC says that centuries are left, and takes no such timeout.
 _LONGEST_SECONDS = 1e6
 # These have few threads, which a frozen coordinator must not keep.
@@ -35,7 +37,10 @@ class Front:
 
     def beside(self, service: Service) -> Service:
         """Another one, which only the coordinator in charge may serve."""
-        return self._fronted(service[0], lambda _own: service[1])
+        descriptor, fronted = self._fronted(service[0], lambda _own: service[1])
+        if _OWN_METHOD in descriptor.methods_by_name:
+            setattr(fronted, _OWN_METHOD, getattr(service[1], _OWN_METHOD))
+        return descriptor, fronted
 
     def _fronted(self, descriptor: ServiceDescriptor, servicer_of: Callable[[Coordinator], Any]) -> Service:
         methods = {method.name: partial(self._serve, method, servicer_of) for method in descriptor.methods}

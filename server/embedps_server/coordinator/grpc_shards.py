@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,9 @@ from google.protobuf.message_factory import GetMessageClass
 from embedps._core.errors import Error, Unavailable
 from embedps._wire.channel import Metadata, Renewal, call_metadata
 from embedps._wire.grpc_errors import error_from, is_refusal
-from embedps.v1 import control_pb2, replication_pb2, shard_pb2
+from embedps.v1 import control_pb2, replication_pb2, scaling_pb2, shard_pb2
 from embedps.v1.control_pb2 import Work
-from embedps_server.config import TENURE_HEADER, Security, ShardAddress
+from embedps_server.config import TENURE_HEADER, Security
 from embedps_server.coordinator.shards import Method, PrimaryChanged
 from embedps_server.machine.machine import Machine
 
@@ -30,10 +30,15 @@ _METHODS: dict[str, tuple[str, Any, Any]] = {
         GetMessageClass(method.input_type),
         GetMessageClass(method.output_type),
     )
-    for module in (control_pb2, replication_pb2, shard_pb2)
+    for module in (control_pb2, replication_pb2, scaling_pb2, shard_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
+
+
+def _callable(channel: grpc.Channel, method: str) -> Any:
+    path, request, reply = _METHODS[method]
+    return channel.unary_unary(path, request.SerializeToString, reply.FromString)
 
 
 class _Answers:
@@ -75,50 +80,52 @@ class _Answers:
 
 
 class GrpcShards:
+    """Those of one epoch."""
+
     def __init__(
-        self, addresses: Sequence[ShardAddress], security: Security, machine: Machine, replicas: int = 1
+        self, count: int, address_of: Callable[[int], str], security: Security, machine: Machine
     ) -> None:
-        """`addresses` is by seat."""
+        """`address_of` takes a seat."""
         self._clock, self._threads = machine.clock, machine.threads
         self._open_channel, self._trusted = machine.open_channel, security.trusted
-        self._count = len(addresses) // replicas
+        self._count, self._address_of = count, address_of
         # A shard's term and primary, or None while it has none.
         self.serving: Callable[[int], tuple[int, int] | None] = lambda _shard: (0, 0)
+        self.seats: Callable[[], Sequence[int]] = lambda: range(count)
         self.tenure: Callable[[], int] = lambda: 0
-        # Guards the three below, and is held while a future starts: gRPC raises on a channel that is closed.
+        # Guards the two below, and is held while a future starts: gRPC raises on a channel that is closed.
         self._lock = threading.Lock()
-        self.addresses = tuple(addresses)
-        self._channels: dict[int, grpc.Channel] = {}
+        # By seat, with its address.
+        self._channels: dict[int, tuple[str, grpc.Channel]] = {}
         self._closed = False
-        self._renewals = [Renewal(machine.clock) for _ in addresses]
+        self._renewals: defaultdict[int, Renewal] = defaultdict(lambda: Renewal(machine.clock))
         self._metadata = call_metadata(security.token)
         self._interrupted = False
         self.progress = 0
-        self._bytes_seen = [0] * len(addresses)
+        self._bytes_seen: defaultdict[int, int] = defaultdict(int)
 
-    def relocate(self, addresses: Sequence[ShardAddress]) -> None:
+    def notice_moves(self) -> None:
         """Calls that wait on a shard's former node end, and are sent again."""
         with self._lock:
-            former, self.addresses = self.addresses, tuple(addresses)
-            for seat, (old, new) in enumerate(zip(former, addresses, strict=True)):
-                if new.address != old.address:
+            for seat, (address, _) in list(self._channels.items()):
+                if address != self._address_of(seat):
                     self._disconnect(seat)
 
     def _disconnect(self, seat: int) -> None:
-        if (channel := self._channels.pop(seat, None)) is not None:
-            channel.close()
+        if seat in self._channels:
+            self._channels.pop(seat)[1].close()
 
     def _name(self, seat: int) -> str:
-        return f"shard {seat % self._count} at {self.addresses[seat].address or 'no address yet'}"
+        return f"shard {seat % self._count} at {self._address_of(seat) or 'no address yet'}"
 
-    def _method(self, seat: int, method: str) -> Any:
+    def _method(self, seat: int, method: str, address: str | None = None) -> Any:
         """Under the lock."""
-        if self._closed or not (address := self.addresses[seat].address):
+        if self._closed or not (address := self._address_of(seat) if address is None else address):
             raise Unavailable(self._name(seat))
-        if seat not in self._channels:
-            self._channels[seat] = self._open_channel(address, self._trusted)
-        path, request, reply = _METHODS[method]
-        return self._channels[seat].unary_unary(path, request.SerializeToString, reply.FromString)
+        if seat not in self._channels or self._channels[seat][0] != address:
+            self._disconnect(seat)
+            self._channels[seat] = address, self._open_channel(address, self._trusted)
+        return _callable(self._channels[seat][1], method)
 
     def _headers(self) -> Metadata:
         return (*self._metadata, (TENURE_HEADER, str(self.tenure())))
@@ -133,10 +140,10 @@ class GrpcShards:
                 self._disconnect(seat)
         return error_from(failure, self._name(seat))
 
-    def ask(self, seat: int, method: str, request: Any, timeout: float) -> Any:
+    def ask(self, seat: int, method: str, request: Any, timeout: float, address: str) -> Any:
         """One attempt. It costs less than a future, for which gRPC starts a thread."""
         with self._lock:
-            call = self._method(seat, method)
+            call = self._method(seat, method, address)
         try:
             return call(request, timeout, self._headers())
         except grpc.RpcError as failure:
@@ -144,22 +151,41 @@ class GrpcShards:
         except ValueError:
             raise Unavailable(f"{self._name(seat)}: its channel was closed") from None
 
-    def ask_all(self, method: str, requests: Sequence[Any], timeout: float) -> list[Any]:
-        """One attempt at each seat. Errors are returned."""
-        answers: list[Any] = []
-        for seat, request in enumerate(requests):
+    def ask_at(self, address: str, method: str, request: Any, timeout: float) -> Any:
+        """One attempt at a replica that has no seat."""
+        with self._open_channel(address, self._trusted) as channel:
             try:
-                answers.append(self._begin(seat, method, request, timeout))
+                return _callable(channel, method)(request, timeout, self._headers())
+            except grpc.RpcError as failure:
+                raise error_from(failure, address) from None
+
+    def ask_all(self, method: str, requests: Mapping[int, Any], timeout: float) -> dict[int, Any]:
+        """One attempt at each of these seats. Errors are returned."""
+        answers: dict[int, Any] = {}
+        for seat, request in requests.items():
+            try:
+                answers[seat] = self._begin(seat, method, request, timeout)
             except Unavailable as error:
-                answers.append(error)
-        for seat, call in enumerate(answers):
+                answers[seat] = error
+        for seat, call in answers.items():
             if not isinstance(call, Error):
                 answers[seat] = self._failed(seat, call) if call.exception() else call.result()
         return answers
 
+    def ask_primaries(self, method: str, request: Any, timeout: float) -> dict[int, Any]:
+        """As `ask_all`, in the order of the shards. It asks none unless each has a primary."""
+        seats = []
+        for shard in range(self._count):
+            if (serving := self.serving(shard)) is None:
+                raise Unavailable(f"{self._name(shard)} has no primary")
+            seats.append(serving[1] * self._count + shard)
+        return self.ask_all(method, dict.fromkeys(seats, request), timeout)
+
+    def _statuses_by_seat(self) -> dict[int, Any]:
+        return self.ask_all("GetStatus", dict.fromkeys(self.seats(), _NO_TABLES), _STATUS_TIMEOUT)
+
     def statuses(self) -> list[shard_pb2.ShardStatus | None]:
-        answers = self.ask_all("GetStatus", [_NO_TABLES] * len(self.addresses), _STATUS_TIMEOUT)
-        return [None if isinstance(answer, Error) else answer for answer in answers]
+        return [None if isinstance(each, Error) else each for each in self._statuses_by_seat().values()]
 
     def call(self, method: Method, request: Any, patience: float) -> Work:
         """Shards that are away or busy are asked again at every poll."""
@@ -215,10 +241,10 @@ class GrpcShards:
 
     def _advanced(self) -> bool:
         before = self.progress
-        for index, status in enumerate(self.statuses()):
-            if status is not None:
-                self.progress += max(status.checkpoint_bytes - self._bytes_seen[index], 0)
-                self._bytes_seen[index] = status.checkpoint_bytes
+        for seat, status in self._statuses_by_seat().items():
+            if not isinstance(status, Error):
+                self.progress += max(status.checkpoint_bytes - self._bytes_seen[seat], 0)
+                self._bytes_seen[seat] = status.checkpoint_bytes
         return self.progress > before
 
     def interrupt(self) -> None:

@@ -9,6 +9,8 @@ from typing import Protocol
 from embedps._core.errors import InvalidArgument, Unavailable
 from embedps.v1.storage_pb2 import Catalog
 from embedps_server.config import CoordinatorConfig, Durability
+from embedps_server.coordinator.epochs import add_groups
+from embedps_server.layout import layout_of, present_formation
 from embedps_server.rpc.hosting import Unanswered
 
 
@@ -38,15 +40,18 @@ def check_fits(
     way = "take a checkpoint, start a cluster on a new data folder with that checkpoint folder, and restore"
     if catalog.moved_to:
         raise InvalidArgument(f"the catalog of {where} has moved: start it with --catalog {catalog.moved_to}")
-    if catalog.latest.shards != shards:
+    present, unscaled = present_formation(catalog), catalog.unscaled
+    if shards not in (present.shards, unscaled.shards):
         raise InvalidArgument(
-            f"{where} holds a cluster of {catalog.latest.shards} shards, not {shards}. "
-            f"To change the number, start it with {catalog.latest.shards}, {way}."
+            f"{where} holds a cluster of {present.shards} shards, not {shards}. "
+            f"To change the number, start it with {present.shards} and run psctl scale --shards {shards}."
         )
-    if catalog.replicas > replicas:
+    may_rise = not (catalog.HasField("unscaled") or catalog.HasField("move"))
+    known = (present.replicas, unscaled.replicas, layout_of(catalog).present.replicas)
+    if replicas not in known and not (may_rise and replicas > present.replicas):
         raise InvalidArgument(
-            f"{where} holds a cluster with {catalog.replicas} replicas of each shard, not {replicas}. "
-            f"To lower the number, start it with {catalog.replicas}, {way}."
+            f"{where} holds a cluster with {present.replicas} replicas of each shard, not {replicas}. "
+            f"To change that, start it with {present.replicas} and run psctl scale --replicas {replicas}."
         )
     if catalog.durable != (durability != "none"):
         had = '"journal" or "fsync"' if catalog.durable else '"none"'
@@ -61,10 +66,15 @@ class Ledger:
     def __init__(self, config: CoordinatorConfig, store: CatalogStore) -> None:
         self._config, self.store = config, store
         self._lock, self._is_in_doubt = threading.Lock(), False
+        self._listener: Callable[[Catalog], None] = lambda _catalog: None
         # None until the cluster is founded, or while its catalog is lost.
         self.catalog = store.load()
         where = store.name if config.etcd else str(config.folder.parent)
-        check_fits(self.catalog, where, config.shard_count, config.replicas, config.durability)
+        shards, replicas = config.shard_count, config.replicas
+        if self.catalog is not None and self.catalog.HasField("unscaled"):
+            # A standby may have started before any number of scalings.
+            _, shards, replicas = present_formation(self.catalog)
+        check_fits(self.catalog, where, shards, replicas, config.durability)
         if self.catalog is not None and (prepared := self._prepared(self.catalog)) != self.catalog:
             self._write(prepared)
 
@@ -72,11 +82,17 @@ class Ledger:
         """For this coordinator's settings, and its time in charge."""
         config, catalog = self._config, copy.deepcopy(catalog)
         catalog.tenure += config.etcd is not None
-        if config.replicas > 1:
+        if config.replicas > 1 and not catalog.HasField("unscaled"):
             catalog.replicas = config.replicas
-            for _ in range(config.shard_count - len(catalog.groups)):
-                catalog.groups.add()
+            add_groups(catalog)
         return catalog
+
+    def listen(self, listener: Callable[[Catalog], None]) -> None:
+        """It is shown the catalog now and after each change, and must not wait."""
+        with self._lock:
+            self._listener = listener
+            if self.catalog is not None:
+                listener(self.catalog)
 
     def _write(self, catalog: Catalog) -> None:
         try:
@@ -85,6 +101,7 @@ class Ledger:
             self._is_in_doubt = True
             raise
         self.catalog = catalog
+        self._listener(catalog)
 
     def _settle(self) -> None:
         if self._is_in_doubt:

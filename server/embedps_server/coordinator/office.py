@@ -9,9 +9,11 @@ from embedps.v1.replication_pb2 import Group
 from embedps.v1.storage_pb2 import Catalog
 from embedps_server.config import CoordinatorConfig
 from embedps_server.coordinator.catalog import CatalogFile
+from embedps_server.coordinator.epochs import Addresses
 from embedps_server.coordinator.etcd_catalog import Holder
 from embedps_server.coordinator.ledger import CatalogStore
 from embedps_server.coordinator.service import Coordinator, Surroundings
+from embedps_server.layout import present_formation
 from embedps_server.machine.machine import Machine
 from embedps_server.machine.threads import Pause, Steps
 
@@ -32,8 +34,10 @@ class SharedCatalog(CatalogStore, Protocol):
 
 def _is_ahead(first: Catalog, second: Catalog) -> bool:
     """In any respect."""
+    if (ours := present_formation(first).epoch) != (theirs := present_formation(second).epoch):
+        return ours > theirs
     groups = itertools.zip_longest(first.groups, second.groups, fillvalue=Group())
-    is_ahead = any((ours.term, ours.version) > (theirs.term, theirs.version) for ours, theirs in groups)
+    is_ahead = any((one.term, one.version) > (other.term, other.version) for one, other in groups)
     return is_ahead or first.latest.revision > second.latest.revision
 
 
@@ -41,7 +45,7 @@ class Office:
     def __init__(self, config: CoordinatorConfig, shared: SharedCatalog | None, machine: Machine) -> None:
         self._config, self._shared, self._machine = config, shared, machine
         self._file, self._threads = CatalogFile(config.folder, machine), machine.threads.apart()
-        self.surroundings = Surroundings(config.shards)
+        self.surroundings = Surroundings(Addresses(config.epoch, config.shards))
         # Set while this one is in charge.
         self.coordinator: Coordinator | None = None
         self.holder = Holder("", 0)
@@ -94,7 +98,6 @@ class Office:
             self.coordinator = Coordinator(
                 self._config, shared.for_this_charge(), self.surroundings, self._machine
             )
-            self.coordinator.shards.relocate(self.surroundings.addresses)
             _log.info("the coordinator at %s has taken charge of %s", holder.address, shared.name)
         self.problem = None
 

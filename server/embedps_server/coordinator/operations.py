@@ -11,6 +11,7 @@ from typing import Any
 
 from embedps._core.errors import InvalidArgument, StorageUnavailable, Unavailable
 from embedps.v1.coordinator_pb2 import Attempt, Operation
+from embedps_server.coordinator.scaling.scaler import Scaler
 from embedps_server.coordinator.shards import Shards, patience_of
 from embedps_server.coordinator.transactions import Transactions
 from embedps_server.machine.machine import Machine
@@ -50,8 +51,10 @@ class _Job:
 
 
 class Operations:
-    def __init__(self, transactions: Transactions, shards: Shards, machine: Machine) -> None:
-        self._transactions, self._shards = transactions, shards
+    def __init__(
+        self, transactions: Transactions, shards: Shards, machine: Machine, scaler: Scaler | None = None
+    ) -> None:
+        self._transactions, self._shards, self._scaler = transactions, shards, scaler
         self._clock, self._threads = machine.clock, machine.threads
         # Guards `_jobs`, and adding to `_waiting`.
         self._lock = threading.Lock()
@@ -89,6 +92,10 @@ class Operations:
             if not isinstance(outcome := job.outcome, Exception):
                 answer = copy.deepcopy(outcome or Operation())
                 answer.done, answer.progress = outcome is not None, self._shards.progress
+                if self._scaler is not None:
+                    answer.progress += self._scaler.progress
+                    if not answer.done and (scaling := self._scaler.status()):
+                        answer.scaling.CopyFrom(scaling)
                 return answer
         job.reported = True
         raise outcome
@@ -127,10 +134,16 @@ class Operations:
         if self._clock.monotonic() >= self._recheck_at:
             # Whoever asks for the next change hears of what is wrong.
             with contextlib.suppress(Exception):
-                self._transactions.ledger.settle()
+                self._settle()
                 self._transactions.keep_room()
                 self._transactions.commit_on_shards(_IDLE_SECONDS)
                 self._recheck_at = self._clock.monotonic() + RECHECK_SECONDS
+
+    def _settle(self) -> None:
+        """A scaling that an earlier coordinator or job has begun comes before all else."""
+        self._transactions.ledger.settle()
+        if self._scaler is not None:
+            self._scaler.see_through()
 
     def _run(self, job: _Job) -> None:
         try:
@@ -143,7 +156,7 @@ class Operations:
     def _answer(self, job: _Job) -> Operation:
         attempt = job.request.attempt
         with unanswered_on_failure("the catalog cannot be changed now"):
-            self._transactions.ledger.settle()
+            self._settle()
         if (answer := self._transactions.finished(attempt)) is not None:
             with unanswered_on_failure("the change has taken effect, but not every shard confirms it"):
                 self._transactions.commit_on_shards(patience_of(attempt))

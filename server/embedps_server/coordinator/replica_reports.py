@@ -1,24 +1,20 @@
 """What the coordinator tells clients and Prometheus of the replicas."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client.core import Metric
 
 from embedps.v1.coordinator_pb2 import Cluster
-from embedps_server.config import CoordinatorConfig, ShardAddress
-from embedps_server.coordinator.failover import Failover
+from embedps_server.coordinator.watchers import View
 from embedps_server.rpc.metrics import labelled
 
 IN_STEP = ("primary", "backup")
 _ROLES = (*IN_STEP, "catching up", "down")
 
 
-def describe_shard(
-    shard: int, failover: Failover, addresses: Sequence[ShardAddress], config: CoordinatorConfig
-) -> Cluster.Shard:
-    """`addresses` are those of its replicas."""
-    group, sightings = failover.group(shard), list(failover.sightings[shard])
-    safe, serving, primary = failover.eligible(shard), failover.serving(shard), group.primary.replica
+def describe_shard(view: View, min_replicas: int) -> Cluster.Shard:
+    shard, group, addresses, sightings, _ = view
+    safe, serving, primary = view.eligible, view.is_served, group.primary.replica
     members = {member.replica for member in group.in_step}
     ends = [each.reply.end if each.reply is not None and each.reply.cluster else 0 for each in sightings]
     report = Cluster.Shard(**vars(addresses[primary]), term=group.term)
@@ -34,18 +30,18 @@ def describe_shard(
             entry.pid, entry.problem = answer.pid, answer.write_error
         if entry.role not in IN_STEP:
             entry.lag = max(ends) - ends[replica]
-    if failover.is_stranded(shard):
+    if view.is_stranded:
         report.problem = (
             f"no replica that is in step answers: bring one back, or run psctl shard promote {shard}"
         )
     elif report.replicas[primary].role != "primary":
         report.problem = "it has no primary yet"
-    elif len(members) < config.min_replicas:
-        report.problem = f"changes wait until {config.min_replicas} replicas are in step"
+    elif len(members) < min_replicas:
+        report.problem = f"changes wait until {min_replicas} replicas are in step"
     return report
 
 
-def replica_metrics(shards: Sequence[Cluster.Shard], failover: Failover) -> Iterator[Metric]:
+def replica_metrics(shards: Sequence[Cluster.Shard], failovers: Mapping[int, int]) -> Iterator[Metric]:
     replicas = [
         ([str(index), str(number)], replica)
         for index, shard in enumerate(shards)
@@ -74,6 +70,6 @@ def replica_metrics(shards: Sequence[Cluster.Shard], failover: Failover) -> Iter
         "failovers",
         "New primaries that this coordinator has named.",
         ["shard"],
-        [([str(index)], failover.failovers[index]) for index in range(len(shards))],
+        [([str(index)], failovers[index]) for index in range(len(shards))],
         counts=True,
     )

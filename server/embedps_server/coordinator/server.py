@@ -1,14 +1,19 @@
 """The coordinator, serving."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from prometheus_client.core import Metric
 
-from embedps_server.config import CoordinatorConfig, ShardAddress
+from embedps._core.errors import Error, NotFound, Unavailable
+from embedps_server.config import FIRST_EPOCH, CoordinatorConfig, ShardAddress
 from embedps_server.coordinator.etcd_catalog import EtcdCatalog
 from embedps_server.coordinator.front import Front
+from embedps_server.coordinator.moves import end_move
 from embedps_server.coordinator.office import Office
+from embedps_server.coordinator.service import Coordinator
+from embedps_server.coordinator.signpost import signpost_service
+from embedps_server.layout import Layout, layout_of
 from embedps_server.machine.machine import Machine
 from embedps_server.rpc.hosting import Host, Service
 from embedps_server.rpc.metrics import gauge, serve_metrics
@@ -34,7 +39,7 @@ class CoordinatorServer:
                 Front(self._office, config.security, machine),
                 Host(config.listener, config.security),
             )
-            host.start([front.service(), *map(front.beside, extra_services)])
+            host.start([front.service(), *map(front.beside, extra_services)], [signpost_service()])
             stack.callback(host.stop)
             self._running = stack.pop_all()
 
@@ -69,10 +74,45 @@ class CoordinatorServer:
         assert self._etcd is not None
         self._etcd.write_placement(placement)
 
-    def relocate(self, addresses: Sequence[ShardAddress]) -> None:
-        self._office.surroundings.addresses = addresses
+    def layout(self) -> Layout | None:
+        """None unless it is in charge of a catalog."""
+        coordinator = self._office.coordinator
+        catalog = None if coordinator is None else coordinator.ledger.catalog
+        return None if catalog is None else layout_of(catalog)
+
+    def relocate(self, addresses: Sequence[ShardAddress], epoch: int = FIRST_EPOCH) -> None:
+        self._office.surroundings.addresses.update(epoch, addresses)
+        self._notice_moves()
+
+    def relocate_arrival(self, address: ShardAddress) -> None:
+        """Where the second process of the seat that moves listens. Each move begins without one."""
+        self._office.surroundings.addresses.arrival = address
+        self._notice_moves()
+
+    def _notice_moves(self) -> None:
         if coordinator := self._office.coordinator:
-            coordinator.shards.relocate(addresses)
+            coordinator.sets.notice_moves()
+
+    def _in_charge(self) -> Coordinator:
+        if (coordinator := self._office.coordinator) is None:
+            raise Unavailable("this coordinator is not in charge")
+        return coordinator
+
+    def begin_move(self, seat: int, node: str) -> None:
+        self._in_charge().begin_move(seat, node)
+
+    def end_move(self) -> None:
+        """Forget one that is done, or abandon one that is not."""
+        self._in_charge().ledger.update(end_move)
+
+    def set_obstacle(self, text: str) -> None:
+        """Why the processes that a scaling needs cannot start."""
+        if coordinator := self._office.coordinator:
+            coordinator.scaler.obstacle = text
+
+    def refuse_scaling(self, error: Error) -> None:
+        with suppress(NotFound):
+            self._in_charge().scaler.cancel(error)
 
     def all_in_step(self) -> bool:
         coordinator = self._office.coordinator

@@ -15,8 +15,9 @@ class PrimaryChanged(Unavailable):
 
 
 class Shards(Protocol):
-    # Grows whenever a shard is seen to move checkpoint bytes.
-    progress: int
+    @property
+    def progress(self) -> int:
+        """Grows whenever a shard is seen to move checkpoint bytes."""
 
     def statuses(self) -> list[ShardStatus | None]:
         """By seat. None for a replica that does not answer."""

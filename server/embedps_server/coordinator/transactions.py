@@ -6,8 +6,8 @@ import copy
 from embedps._core.errors import CapacityExceeded, DataLoss, Error, NotFound, Unavailable
 from embedps.v1.control_pb2 import Change
 from embedps.v1.coordinator_pb2 import Attempt, Operation
-from embedps.v1.storage_pb2 import Catalog
-from embedps_server.config import CoordinatorConfig
+from embedps.v1.storage_pb2 import Catalog, Failure
+from embedps_server.config import FIRST_EPOCH, CoordinatorConfig
 from embedps_server.coordinator.edit import CatalogEdit
 from embedps_server.coordinator.ledger import Ledger
 from embedps_server.coordinator.shards import Shards, patience_of
@@ -20,6 +20,14 @@ _REMEMBERED = 256
 _RESTAGINGS = 3
 # A refusal waits no longer for an idle shard to drop what it staged. A later `Commit` does that too.
 _ABORT_SECONDS = 2.0
+
+
+def add_answer(catalog: Catalog, attempt: Attempt, answer: Operation | Failure) -> None:
+    del catalog.finished[: 1 - _REMEMBERED]
+    if isinstance(answer, Failure):
+        catalog.finished.add(id=attempt.id, failure=answer)
+    else:
+        catalog.finished.add(id=attempt.id, result=answer)
 
 
 class Transactions:
@@ -45,15 +53,16 @@ class Transactions:
         if absent := {seat % config.shard_count for seat, status in enumerate(statuses) if status is None}:
             raise Unavailable(f"the cluster is starting and waits for shards {sorted(absent)}")
         first = Change(cluster=self._random.getrandbits(64), shards=config.shard_count)
+        first.epoch = config.epoch if config.epoch > FIRST_EPOCH else 0
         return self.ledger.found(Catalog(latest=first, durable=config.durability != "none"))
 
     def _write(self, catalog: Catalog, must_store: bool = True) -> None:
         def take_tables(latest: Catalog) -> None:
-            """Shards may have failed over meanwhile."""
-            groups = list(map(copy.deepcopy, latest.groups))
-            latest.CopyFrom(catalog)
-            del latest.groups[:]
-            latest.groups.extend(groups)
+            """The rest may have changed meanwhile, as by a failover."""
+            latest.latest.CopyFrom(catalog.latest)
+            latest.last_incarnation = catalog.last_incarnation
+            del latest.finished[:]
+            latest.finished.extend(catalog.finished)
 
         self.ledger.update(take_tables, must_store)
 
@@ -64,15 +73,22 @@ class Transactions:
             self.ledger.reserve(catalog)
 
     def finished(self, attempt: Attempt) -> Operation | None:
-        """The answer to an attempt that took effect."""
-        return next((each.result for each in self.catalog.finished if each.id == attempt.id), None)
+        """The answer to an attempt that took effect. It raises for a scaling that was given up."""
+        ended = next((each for each in self.catalog.finished if each.id == attempt.id), None)
+        if ended is not None and ended.HasField("failure"):
+            kinds = (kind for kind in Error.__subclasses__() if kind.status.value[0] == ended.failure.status)
+            raise next(kinds, Error)(ended.failure.text)
+        return None if ended is None else ended.result
 
     def commit_on_shards(self, patience: float) -> None:
         """Have every shard apply the latest change, and drop any that it staged after it.
 
         Nothing that a shard said earlier spares this call: it may have lost power, and the change, since.
+        It ends every retirement too, so the ledger must not be in doubt.
         """
-        latest = self.catalog.latest
+        catalog = self.catalog
+        latest = copy.deepcopy(catalog.latest)
+        latest.resumed = catalog.last_retirement
         for _ in range(1 + _RESTAGINGS):
             try:
                 self._shards.call("Commit", latest, patience)
@@ -120,6 +136,5 @@ class Transactions:
 
     def _with_answer(self, attempt: Attempt, result: Operation) -> Catalog:
         catalog = copy.deepcopy(self.catalog)
-        del catalog.finished[: 1 - _REMEMBERED]
-        catalog.finished.add(id=attempt.id, result=result)
+        add_answer(catalog, attempt, result)
         return catalog

@@ -1,9 +1,11 @@
 """Every kind of frame and every type of file. These numbers are stored: see docs/formats.md."""
 
-# Records of a journal.
-OF_CALL = {"Lookup": 1, "Push": 2, "Put": 3, "Erase": 4, "Clear": 5}
+from embedps_server.store.stored_sessions import KIND_OF
+
+# Records of a journal. Those of calls are 1 to 5.
+OF_CALL = KIND_OF
 METHOD_OF = {kind: method for method, kind in OF_CALL.items()}
-TERM, DIGEST, EXPIRE, REGISTER, COMMIT, CONTINUED = 13, 14, 15, 16, 17, 18
+RETIRE, INHERIT, TERM, DIGEST, EXPIRE, REGISTER, COMMIT, CONTINUED = 11, 12, 13, 14, 15, 16, 17, 18
 # Frames of the other files.
 MESSAGE, CHUNK = 19, 20
 

@@ -9,18 +9,31 @@ from typing import NamedTuple
 
 from embedps._core.errors import DataLoss
 from embedps.v1.control_pb2 import Change
+from embedps.v1.scaling_pb2 import Inheritance
 from embedps.v1.shard_pb2 import Call, RegisterReply
+from embedps.v1.storage_pb2 import Retirement
 from embedps_server.log.folder import JOURNAL, RESTORE, SNAPSHOT, ShardFolder
 from embedps_server.log.frames import VERSION, Frame, open_stream
 from embedps_server.log.journal import LEAST_RECORD_BYTES, history_with
 from embedps_server.log.journal_file import JournalEnd, JournalReader
-from embedps_server.log.kinds import COMMIT, CONTINUED, DIGEST, EXPIRE, METHOD_OF, REGISTER, TERM
+from embedps_server.log.kinds import (
+    COMMIT,
+    CONTINUED,
+    DIGEST,
+    EXPIRE,
+    INHERIT,
+    METHOD_OF,
+    REGISTER,
+    RETIRE,
+    TERM,
+)
 from embedps_server.log.restores import read_restored
 from embedps_server.log.snapshot import read_snapshot
 from embedps_server.replication.history import History
 from embedps_server.store.calls import CALLS, expire
 from embedps_server.store.catalog_change import CatalogChange
 from embedps_server.store.state import ShardState
+from embedps_server.store.succession.inheriting import Inheriting
 
 _log = logging.getLogger("embedps")
 
@@ -119,6 +132,10 @@ def replay(folder: ShardFolder, state: ShardState, frame: Frame) -> int:
         state.sessions.register(RegisterReply.FromString(frame.message).session)
     elif frame.kind == EXPIRE:
         expire(state, Call.FromString(frame.message))
+    elif frame.kind == RETIRE:
+        state.retirement = Retirement.FromString(frame.message)
+    elif frame.kind == INHERIT:
+        Inheriting(state, Inheritance.FromString(frame.message), frame.data, lambda _size: None).apply()
     elif frame.kind == COMMIT:
         change = Change.FromString(frame.message)
         CatalogChange.decided(state, change, read_restored(folder, change, state.home)).apply_at_once()

@@ -7,15 +7,31 @@ from pathlib import Path
 
 # By the type of the file system. Past memory.high the kernel does not kill, but all but stops a process.
 _LIMIT_FILES = {"cgroup": ("memory.limit_in_bytes",), "cgroup2": ("memory.max", "memory.high")}
+_TAKEN = {"cgroup": "total_rss", "cgroup2": "anon"}
 
 
 def memory_limits(process: Path) -> Iterator[int]:
     """Every limit, in bytes, from the cgroup of this folder of /proc up to the top."""
     for kind, folder in _cgroup_and_ancestors(process):
-        limits = [line for name in _LIMIT_FILES[kind] for line in _lines(folder / name)]
-        # Version 1 also tells of ancestors that a container cannot see.
-        limits += [line.removeprefix("hierarchical_memory_limit ") for line in _lines(folder / "memory.stat")]
-        yield from (int(limit) for limit in limits if limit.isdecimal())
+        yield from _limits(kind, folder)
+
+
+def memory_left(process: Path) -> Iterator[int]:
+    """Under each of those limits. Cached files do not count as taken."""
+    for kind, folder in _cgroup_and_ancestors(process):
+        taken = sum(_statistic(folder, _TAKEN[kind]))
+        yield from (limit - taken for limit in _limits(kind, folder))
+
+
+def _limits(kind: str, folder: Path) -> list[int]:
+    limits = [int(line) for name in _LIMIT_FILES[kind] for line in _lines(folder / name) if line.isdecimal()]
+    # Version 1 also tells of ancestors that a container cannot see.
+    return limits + _statistic(folder, "hierarchical_memory_limit")
+
+
+def _statistic(folder: Path, name: str) -> list[int]:
+    values = (line.removeprefix(f"{name} ") for line in _lines(folder / "memory.stat"))
+    return [int(value) for value in values if value.isdecimal()]
 
 
 def _cgroup_and_ancestors(process: Path) -> Iterator[tuple[str, Path]]:

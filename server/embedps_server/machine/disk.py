@@ -95,6 +95,13 @@ class Disk(Files):
         except FileNotFoundError:
             return 0
 
+    def free(self, folder: Path) -> int:
+        """0 for a folder that is not there."""
+        try:
+            return shutil.disk_usage(folder).free
+        except OSError:
+            return 0
+
     def children(self, folder: Path) -> list[str]:
         return sorted(os.listdir(folder)) if folder.is_dir() else []
 

@@ -13,6 +13,7 @@ import grpc
 from embedps._core.clock import Clock
 from embedps._wire.channel import open_channel
 from embedps_server.machine.disk import Disk
+from embedps_server.machine.memory import free_memory
 from embedps_server.machine.threads import Threads
 
 
@@ -33,3 +34,4 @@ class Machine:
     halt: Callable[[str], NoReturn] = _end_process
     # Given an address, and with TLS what to trust.
     open_channel: Callable[[str, Path | None], grpc.Channel] = open_channel
+    free_memory: Callable[[], int] = free_memory

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from embedps_server.machine.cgroups import memory_limits
+from embedps_server.machine.cgroups import memory_left, memory_limits
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # The rest is for calls in flight, Ray, and the page cache that the journal passes through.
@@ -68,6 +68,10 @@ def loading_warning(stored: int, process: Path = _THIS_PROCESS) -> str | None:
         f"this node may be killed while it starts: it has {limit >> 20:,} MiB of memory, and a shard's last "
         f"snapshot alone has {stored >> 20:,} MiB; give it more"
     )
+
+
+def free_memory(process: Path = _THIS_PROCESS) -> int:
+    return max(min([psutil.virtual_memory().available, *memory_left(process)]), 0)
 
 
 def _least_limit(process: Path) -> int:

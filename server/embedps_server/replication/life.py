@@ -32,6 +32,16 @@ def in_step(group: replication_pb2.Group) -> frozenset[Member]:
     return frozenset(map(Member.from_message, group.in_step))
 
 
+def is_arrival(group: replication_pb2.Group, replica: int) -> bool:
+    """Whether it is there to take the place of one that moves."""
+    return group.HasField("moving") and replica == group.replicas - 1
+
+
+def started_as(group: replication_pb2.Group, replica: int) -> int:
+    """The number by which its process knows itself."""
+    return group.moving if is_arrival(group, replica) else replica
+
+
 def life_goes_on(stored: StoredLife | None, has_state: bool, boot: int) -> bool:
     """For a process that has just recovered from its folder."""
     return has_state and stored is not None and stored.boot in (ON_DISK, boot)

@@ -25,9 +25,9 @@ class _Peer:
 class Primary:
     """For one term. Not for several threads at once."""
 
-    def __init__(self, group: Group, replicas: int, min_replicas: int, end: int) -> None:
+    def __init__(self, group: Group, min_replicas: int, end: int) -> None:
         self._me, self.min_replicas = Member.from_message(group.primary), min_replicas
-        self._peers = {replica: _Peer() for replica in range(replicas) if replica != self._me.replica}
+        self._peers = {replica: _Peer() for replica in range(group.replicas) if replica != self._me.replica}
         # The last record, and the last time that a read asked whether this term still holds.
         self.end, self.asked = end, 0
         self.version, self._in_step = group.version, in_step(group)

@@ -146,8 +146,9 @@ class Host:
         self._listener, self._security = listener, security
         self._health = health.HealthServicer()
 
-    def start(self, services: Sequence[Service]) -> None:
-        for descriptor, servicer in services:
+    def start(self, services: Sequence[Service], unlisted: Sequence[Service] = ()) -> None:
+        """Health and reflection know nothing of the `unlisted`."""
+        for descriptor, servicer in (*services, *unlisted):
             handlers = {
                 each.name: _handler(each, getattr(servicer, each.name), self._gate)
                 for each in descriptor.methods
@@ -155,6 +156,7 @@ class Host:
             self._server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
             )
+        for descriptor, _ in services:
             self._health.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
         # Older releases of the health service have fewer methods.
         methods = health_pb2.DESCRIPTOR.services_by_name["Health"].methods_by_name

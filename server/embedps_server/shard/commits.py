@@ -45,11 +45,8 @@ class Commits:
                 return Work()
             self._staging.adopt(prepared)
             state = prepared.state
-        if (
-            state.cluster == change.cluster
-            and state.revision < change.revision - 1
-            and self._config.replicas > 1
-        ):
+        has_terms = self._storage.history.starts
+        if state.cluster == change.cluster and state.revision < change.revision - 1 and has_terms:
             self._leap(state, change)
         if state.cluster == change.cluster and state.revision < change.revision:
             try:
@@ -78,6 +75,7 @@ class Commits:
             shards=latest.shards,
             revision=latest.revision,
             id=latest.id,
+            epoch=latest.epoch,
             tables=latest.tables,
         )
         for info in latest.tables:

@@ -12,9 +12,10 @@ from embedps.v1.control_pb2 import (
     Work,
     WriteCheckpointRequest,
 )
+from embedps.v1.scaling_pb2 import RetireRequest
 from embedps_server.checkpoint.locations import location_of
 from embedps_server.checkpoint.parts import Parts
-from embedps_server.config import ShardConfig
+from embedps_server.config import FIRST_EPOCH, ShardConfig
 from embedps_server.log.journal import is_disk_full
 from embedps_server.log.kinds import DIGEST
 from embedps_server.machine.machine import Machine
@@ -27,6 +28,7 @@ from embedps_server.shard.newest_caller_lock import NewestCallerLock
 from embedps_server.shard.room import Room
 from embedps_server.shard.staging import Staging
 from embedps_server.shard.storage import Storage
+from embedps_server.shard.succession.source import Source
 
 
 class Control:
@@ -41,7 +43,8 @@ class Control:
         machine: Machine,
     ) -> None:
         self._guarded, self._storage, self._captures, self._expiry = guarded, storage, captures, expiry
-        self._threads = machine.threads
+        self._threads, self._epoch = machine.threads, config.epoch
+        self.source = Source(guarded, storage, expiry, machine.threads)
         self.parts = Parts(location_of(config.checkpoint_dir, config.folder, machine.disk))
         self._staging = Staging(config, guarded, storage, room, self.parts, machine)
         self._commits = Commits(config, guarded, storage, self._staging, captures, expiry, machine)
@@ -78,15 +81,34 @@ class Control:
             raise Unavailable("the replica is still ending a catalog change")
         self._staging.unstage()
 
+    def _check_epoch(self, epoch: int) -> None:
+        if (epoch or FIRST_EPOCH) != self._epoch:
+            raise Unavailable(f"this shard is of epoch {self._epoch}, not {epoch or FIRST_EPOCH}")
+
     def stage(self, change: Change) -> Work:
+        self._check_epoch(change.epoch)
         with self._as_primary():
             if not change.decided:
                 self._guarded.require_lead().check_enough()
             return self._staging.stage(change)
 
     def commit(self, change: Change) -> Work:
+        self._check_epoch(change.epoch)
         with self._as_primary():
-            return self._commits.commit(change)
+            work = self._commits.commit(change)
+            if change.resumed:
+                self.source.resume(change.resumed)
+            return work
+
+    def retire(self, request: RetireRequest) -> Work:
+        with self._as_primary():
+            self.source.retire(request)
+        return Work()
+
+    def sync(self, request: RetireRequest) -> Work:
+        self._check_epoch(request.epoch)
+        self._storage.flush()
+        return Work()
 
     def write_checkpoint(self, request: WriteCheckpointRequest) -> Work:
         try:
@@ -113,8 +135,14 @@ class Control:
     def recall(self) -> RecallReply:
         with self._guarded.locked():
             self._guarded.check_open()
-            state = self._guarded.state
-            return RecallReply(latest=state.last_change() if state else None, tenure=self._tenure)
+            reply, starts = RecallReply(tenure=self._tenure), self._storage.history.starts
+            if (state := self._guarded.state) is not None:
+                reply.latest.CopyFrom(state.last_change())
+                reply.retirement, reply.replicas = (
+                    state.retirement.number,
+                    starts[-1].replicas if starts else 0,
+                )
+            return reply
 
     def digest(self, request: DigestRequest) -> DigestReply:
         guarded = self._guarded

@@ -72,7 +72,7 @@ class Expiry:
         state = self._guarded.state
         return (
             [table for table in state.tables.values() if table.spec.ttl]
-            if state and self._guarded.leads
+            if state and self._guarded.leads and not state.is_paused
             else []
         )
 
@@ -116,7 +116,7 @@ class Expiry:
         self._stopwatches = {_key(table): self._stopwatch(table) for table in self._tables()}
 
     def restart_time(self) -> None:
-        """For a new primary: the time until now is in its predecessor's records, or does not count."""
+        """For a new primary, and after a pause: the time until now is in records, or does not count."""
         self._stopwatches = {}
         self.watch_tables()
 

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, NoReturn
 
 from embedps._core.errors import DataLoss, InvalidArgument, Unavailable
+from embedps._core.files import SyncFailed
 from embedps._core.jit import Bytes
 from embedps.v1.control_pb2 import Change
 from embedps_server.config import ShardConfig
 from embedps_server.log.folder import JOURNAL, RESTORE, SNAPSHOT, ShardFolder
 from embedps_server.log.frames import NO_DATA, Frame, FrameWriter, Progress
 from embedps_server.log.journal import LEAST_RECORD_BYTES, Journal, is_disk_full
-from embedps_server.log.kinds import DIGEST, EXPIRE, REGISTER, TERM
+from embedps_server.log.kinds import DIGEST, EXPIRE, REGISTER, RETIRE, TERM
 from embedps_server.log.recovery import recover
 from embedps_server.log.reserve import Reserve
 from embedps_server.log.restores import read_restored, write_restored
@@ -38,7 +39,6 @@ _GAIN_SHARE, _LEAST_GAIN_BYTES = 8, 256 << 10
 
 class FolderStorage(Storage):
     durable = True
-    _snapshot_rarity = 1
 
     def __init__(
         self, config: ShardConfig, guarded: GuardedState, captures: Captures, machine: Machine
@@ -57,6 +57,11 @@ class FolderStorage(Storage):
             partial(SnapshotWriter, folder, journal, reserve, captures, machine, self._snapshot_rarity),
             self._snapshot_rarity,
         )
+
+    def _snapshot_rarity(self) -> int:
+        """No trainer waits for one of several to recover, and a long journal may spare another a snapshot."""
+        starts = self.history.starts
+        return 2 if starts and starts[-1].replicas > 1 else 1
 
     @property
     def snapshots_taken(self) -> int:
@@ -89,13 +94,10 @@ class FolderStorage(Storage):
             raise InvalidArgument(
                 f"{config.folder} holds shard {home.index} of {home.shards}, "
                 f"not {config.index} of {config.shards}. To change the number of shards, "
-                "take a checkpoint, start a cluster on a new data folder, and restore."
+                f"start the cluster with {home.shards} and run psctl scale."
             )
-        if (replicas := max((start.replicas for start in found.history.starts), default=1)) > config.replicas:
-            # One of those that are left out may be the only one in step.
-            raise InvalidArgument(
-                f"{config.folder} is one of {replicas} replicas: start with --replicas {replicas}"
-            )
+        if state.epoch != config.epoch:
+            raise InvalidArgument(f"{config.folder} holds a shard of epoch {state.epoch}, not {config.epoch}")
         self._journal.resume(found.end, found.history, found.bases)
         folder.remove_drafts()
         if replaced := folder.replaced_by(found.snapshot, found.snapshot_revision):
@@ -178,7 +180,8 @@ class FolderStorage(Storage):
 
     def append_frame(self, frame: Frame, must_fit: bool) -> None:
         self.check_present()
-        size, is_small = len(frame.message) + len(frame.data), frame.kind in (REGISTER, EXPIRE, TERM, DIGEST)
+        size = len(frame.message) + len(frame.data)
+        is_small = frame.kind in (REGISTER, EXPIRE, TERM, DIGEST, RETIRE)
         try:
             if must_fit:
                 self._reserve.making_way(partial(self._journal.append, frame), size)
@@ -211,6 +214,16 @@ class FolderStorage(Storage):
 
     def sync(self) -> None:
         self._journal.sync()
+
+    def flush(self) -> None:
+        folder = self.folder
+        try:
+            for path in [*folder.files(JOURNAL), folder.path]:
+                # One that is gone is in a snapshot.
+                with contextlib.suppress(FileNotFoundError):
+                    folder.disk.sync_path(path)
+        except SyncFailed as error:
+            self._machine.halt(f"{path}: {error.strerror}")
 
     def after_record(self, state: ShardState) -> None:
         self.snapshots.after_record(state)

@@ -17,7 +17,7 @@ _log = logging.getLogger("embedps")
 class GuardedState:
     """Nothing holds the lock while it waits for other work, and nothing that `Threads.wait` asks takes it."""
 
-    def __init__(self, lead: Lead | None, machine: Machine) -> None:
+    def __init__(self, machine: Machine) -> None:
         self._halt = machine.halt
         self._lock = threading.Lock()
         # The rest of the last call, if it has been applied only as far as its reply needed.
@@ -29,7 +29,7 @@ class GuardedState:
         self.cloning = False
         self.closed = False
         # Of the last term that this replica led. It is replaced under the lock, but may end at any time.
-        self.lead = lead
+        self.lead: Lead | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from embedps_server.log.frames import Frame
 
 
 class Lead:
-    """That of a shard's only replica, which waits for nobody. `replica.TermLead` is the other."""
+    """That of a shard that has had one replica and no term: it waits for nobody. `TermLead` is the other."""
 
     is_over = False
 

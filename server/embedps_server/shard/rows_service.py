@@ -95,13 +95,19 @@ def _streamed(kind: type[RowCall]) -> Callable[..., Iterator[bytes]]:
 
 
 class RowsService:
-    def __init__(self, shard: Shard, segments: Segments, metrics: CallMetrics, security: Security) -> None:
+    def __init__(
+        self,
+        shard: Shard,
+        segments: Segments,
+        metrics: CallMetrics,
+        security: Security,
+        receive_shipment: Callable[[Bytes], bytes],
+    ) -> None:
         self._security = security
         self._shard, self._segments, self._metrics = shard, segments, metrics
         self.streams = Streams()
         self.socket_offer, self.read_key = shard_pb2.OpenSocketReply(), b""
-        # Set on a shard that has several replicas.
-        self.receive_shipment: Callable[[Bytes], bytes] | None = None
+        self._receive_shipment = receive_shipment
         # The requests being assembled take about as much as the largest allowed.
         self._chunked_threads, self._chunked_bytes = _Quota(MAX_CHUNKED_CALLS), _Quota(MAX_CALL_BYTES)
 
@@ -128,9 +134,7 @@ class RowsService:
             return self._serve(calls.CALLS[method], raw, may_change, MAX_SOCKET_MESSAGE_BYTES, list)
         if not may_change:
             raise denied()
-        if self.receive_shipment is None:
-            raise InvalidArgument("this shard has no other replica")
-        return [self.receive_shipment(raw)]
+        return [self._receive_shipment(raw)]
 
     def after_answer(self) -> None:
         self._shard.finish()
@@ -207,6 +211,8 @@ class RowsService:
         tables = set(request.tables)
         lead = None if tables == {0} else self._shard.guarded.require_lead()
         status = self.status(tables)
+        if lead is None:
+            status.free_memory, status.free_disk = self._shard.free_room()
         if (state := self._shard.guarded.state) is not None:
             state.check_epoch(request.epoch)
             # After the counts are read: a retired shard's may be outdated.

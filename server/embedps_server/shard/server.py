@@ -45,12 +45,8 @@ class ShardServer:
             stack.callback(segments.close)
             services = ShardServices(config, budget, segments, machine)
             stack.callback(services.close)
-            self._config, self._shard, self._rows, self._calls = (
-                config,
-                services.shard,
-                services.rows,
-                services.calls,
-            )
+            self._config, self._services = config, services
+            self._shard, self._rows = services.shard, services.rows
             stack.callback(serve_metrics(config.listener, self.metrics))
             # A socket is not encrypted.
             if config.security.cert_file is None:
@@ -69,12 +65,19 @@ class ShardServer:
         capacities = {key: table.capacity for key, table in state.tables.items()} if state else {}
         # A backup's tables would count twice in a sum.
         status = self._rows.status(() if self._shard.guarded.leads else [0])
-        families = shard_metrics(status, self._calls, capacities)
+        families = shard_metrics(status, self._services.calls, capacities)
         return (
-            with_label(families, "replica", str(self._config.replica))
-            if self._config.replicas > 1
-            else families
+            with_label(families, "replica", str(self._config.replica)) if self._services.replica else families
         )
+
+    def cluster_id(self) -> int:
+        """0 while it has no state."""
+        state = self._shard.guarded.state
+        return state.cluster if state else 0
+
+    def share_with(self, neighbours: int) -> None:
+        """For when replicas have come to this machine, or left it."""
+        self._shard.room.memory_budget = self._config.memory_budget or default_memory_budget(neighbours)
 
     def stop(self) -> None:
         self._running.close()

@@ -18,7 +18,6 @@ from embedps_server.rpc.hosting import Unanswered
 from embedps_server.shard.captures import Captures
 from embedps_server.shard.control import Control
 from embedps_server.shard.expiry import Expiry
-from embedps_server.shard.folder_storage import FolderStorage
 from embedps_server.shard.guarded_state import GuardedState
 from embedps_server.shard.lead import Lead
 from embedps_server.shard.replica.storage import ReplicaStorage
@@ -46,9 +45,7 @@ def _confirm_refusal(lead: Lead, error: Error) -> None:
 
 
 def _storage_for(config: ShardConfig, guarded: GuardedState, captures: Captures, machine: Machine) -> Storage:
-    if config.durability == "none":
-        return Storage()
-    return (ReplicaStorage if config.replicas > 1 else FolderStorage)(config, guarded, captures, machine)
+    return Storage() if config.durability == "none" else ReplicaStorage(config, guarded, captures, machine)
 
 
 class Shard:
@@ -58,18 +55,21 @@ class Shard:
         self._config, self._machine = config, machine
         self._folder_lock = machine.disk.lock_folder(config.folder)
         try:
-            self.guarded = guarded = GuardedState(Lead() if config.replicas == 1 else None, machine)
+            self.guarded = guarded = GuardedState(machine)
             self.captures = captures = Captures(guarded, machine)
             self.storage = storage = _storage_for(config, guarded, captures, machine)
-            self._room = Room(memory_budget, storage)
+            self.room = Room(memory_budget, storage)
             self.expiry = expiry = Expiry(
                 guarded, storage, partial(_keeps_up, captures, storage, 1.0), machine
             )
-            self.control = Control(config, guarded, storage, self._room, captures, expiry, machine)
+            self.control = Control(config, guarded, storage, self.room, captures, expiry, machine)
             try:
                 guarded.state = storage.recover()
             except DataLoss as error:
                 guarded.lost = str(error)
+            # After a term, another replica may have taken over, and only the catalog knows.
+            if config.replicas == 1 and not storage.history.starts:
+                guarded.lead = Lead()
             storage.start()
             expiry.start()
         except BaseException:
@@ -131,7 +131,7 @@ class Shard:
 
     def _apply(self, call: RowCall, data: Bytes) -> Outcome:
         request, shrinks = call.request, isinstance(call, Clear)
-        call.prepare(partial(self._room.claim, call.state, len(data)))
+        call.prepare(partial(self.room.claim, call.state, len(data)))
         finish = partial(self._finish, call, call.state.bytes if shrinks else 0)
         self.expiry.stamp(request.call, call.tables if call.uses_rows else ())
         self.storage.append(kinds.OF_CALL[call.method], request, data, must_fit=shrinks)
@@ -209,7 +209,7 @@ class Shard:
             size = len(table) - leaving + request.arriving
             table.check_size(size)
             growth = table.growth(size)
-            self._room.check_memory(state, growth and growth + table.erasures.growth(leaving))
+            self.room.check_memory(state, growth and growth + table.erasures.growth(leaving))
 
     def hottest(self, request: shard_pb2.HottestRequest) -> shard_pb2.HottestReply:
         count = whole_number(request.count, "count", 0, MAX_HOTTEST)
@@ -230,7 +230,7 @@ class Shard:
             replica=self._config.replica,
             epoch=self._config.epoch,
             folder=str(self._config.folder),
-            memory_budget=self._room.memory_budget,
+            memory_budget=self.room.memory_budget,
             snapshots=self.storage.snapshots_taken,
             longest_stall=self.captures.longest_stall,
             write_error=self.storage.problem,
@@ -247,6 +247,10 @@ class Shard:
                 status.tables.add(info=table.info, rows=len(table), bytes=table.bytes, counters=counters)
         status.tables.extend(lost for key, lost in state.lost.items() if key in tables or not tables)
         return status
+
+    def free_room(self) -> tuple[int, int]:
+        """Bytes of memory, and of disk."""
+        return self._machine.free_memory(), self._machine.disk.free(self._config.folder)
 
     def drop_state(self, why: str) -> None:
         """Until another is put in its place."""

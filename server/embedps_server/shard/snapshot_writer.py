@@ -1,6 +1,7 @@
 """Writing one snapshot while calls go on."""
 
 import contextlib
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from embedps._core.files import SyncFailed
@@ -31,13 +32,13 @@ class SnapshotWriter:
         reserve: Reserve,
         captures: Captures,
         machine: Machine,
-        rarity: float,
+        rarity: Callable[[], float],
         state: ShardState,
         cleanup: ExitStack,
     ) -> None:
         self._folder, self._reserve, self._captures, self._machine = folder, reserve, captures, machine
         self._state, self.state_bytes, self._stored_bytes = state.copy(), state.bytes, state.stored_bytes
-        self._most_spare_bytes = int(rarity * _SPARES_RATIO * self.state_bytes)
+        self._most_spare_bytes = int(rarity() * _SPARES_RATIO * self.state_bytes)
         reserve.making_way(journal.rotate)
         self._journal, self._number, self._history = journal, journal.number, journal.history
         self._path = folder.file(SNAPSHOT, self._number)

@@ -38,7 +38,7 @@ class Snapshots:
         captures: Captures,
         threads: Threads,
         begin: Callable[[ShardState, ExitStack], SnapshotWriter],
-        rarity: float,
+        rarity: Callable[[], float],
     ) -> None:
         """`rarity` multiplies the journal between two."""
         self._rarity = rarity
@@ -93,7 +93,7 @@ class Snapshots:
 
     def _look(self, state: ShardState) -> None:
         size = state.bytes
-        limit = _journal_limit(size, self._rarity)
+        limit = _journal_limit(size, self._rarity())
         self.peak_bytes = max(self.peak_bytes, size)
         if self.backlog - self._covered + self.peak_bytes - size >= limit:
             self.request()

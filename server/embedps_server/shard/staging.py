@@ -165,6 +165,7 @@ class Staging:
         before = Change(
             cluster=change.cluster,
             shards=self._config.shards,
+            epoch=self._config.epoch,
             revision=change.revision - 1,
             tables=change.before,
         )
@@ -174,6 +175,6 @@ class Staging:
 def _as_journalled(request: Change) -> Change:
     change = Change()
     change.CopyFrom(request)
-    for field in ("before", "decided", "unreadable"):
+    for field in ("before", "decided", "unreadable", "resumed"):
         change.ClearField(field)
     return change

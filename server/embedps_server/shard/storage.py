@@ -74,6 +74,9 @@ class Storage:
     def sync(self) -> None:
         """Must come between appending a record and any reply that depends on it. Needs no lock."""
 
+    def flush(self) -> None:
+        """Put every record on the disk, whatever the durability. No lock."""
+
     def after_record(self, state: ShardState) -> None:
         """The last record is applied."""
 

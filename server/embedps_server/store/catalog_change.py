@@ -98,7 +98,4 @@ class CatalogChange:
         tables = state.tables | self._new
         keys = [info.incarnation for info in change.tables if info.incarnation not in self._lost]
         state.tables, state.lost = {key: tables[key] for key in keys}, self._lost
-        state.revision, state.change = change.revision, change.id
-        state.sources = Change(
-            copies=change.copies, restore=change.restore if change.restore.shards else None
-        )
+        state.note_change(change)

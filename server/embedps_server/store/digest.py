@@ -26,7 +26,7 @@ class Digest:
     def __init__(self, state: ShardState, headers: Sequence[TableHeader]) -> None:
         self._whole = xxh3_128()
         lost = [status for _, status in sorted(state.lost.items())]
-        for message in (*headers, *lost):
+        for message in (*headers, *lost, state.retirement, state.heritage):
             self._whole.update(message.SerializeToString(deterministic=True))
         sessions = [
             (id_, each.floor, [(key, *one[:2], one.evicted.tobytes()) for key, one in each.outcomes.items()])

@@ -58,10 +58,22 @@ class Sessions:
         if len(self.active) > MAX_SESSIONS:
             oldest_id, oldest = self.active.popitem(last=False)
             self._drop_below(oldest, max(oldest.outcomes, default=0) + 1)
-            self.retired[oldest_id] = oldest.floor
-            if len(self.retired) > MAX_RETIRED_SESSIONS:
-                self.retired.popitem(last=False)
+            self._retire(oldest_id, oldest.floor)
         return session
+
+    def _retire(self, id_: int, floor: int) -> None:
+        self.retired[id_] = floor
+        if len(self.retired) > MAX_RETIRED_SESSIONS:
+            self.retired.popitem(last=False)
+
+    def take_over(self, active: Iterable[tuple[int, Session]], retired: Iterable[tuple[int, int]]) -> None:
+        """Another shard's, as the most recent."""
+        for id_, floor in retired:
+            self._retire(id_, floor)
+        for id_, session in active:
+            self.register(id_)
+            self.active[id_] = session
+            self.bytes += session.bytes
 
     def kept(self, ticket: Ticket) -> Outcome | None:
         """The outcome of this call, if there is one. Unlike `recall` it vouches for nothing else."""

@@ -79,6 +79,10 @@ class ShardState:
         change.MergeFrom(self.sources)
         return change
 
+    def note_change(self, change: Change) -> None:
+        self.revision, self.change = change.revision, change.id
+        self.sources = Change(copies=change.copies, restore=change.restore if change.restore.shards else None)
+
     def check_cluster(self, cluster: int) -> None:
         check_same_cluster(self.cluster, cluster)
 
@@ -94,9 +98,7 @@ class ShardState:
     def check_epoch(self, epoch: int) -> None:
         """0 is for a caller that does not say."""
         if 0 < epoch < self.epoch:
-            raise Unavailable(
-                f"the cluster was scaled: this shard is of epoch {self.epoch}, not {epoch}"
-            )
+            raise Unavailable(f"the cluster was scaled: this shard is of epoch {self.epoch}, not {epoch}")
         if epoch > self.epoch:
             raise InvalidArgument(f"expected epoch {self.epoch}, got {epoch}")
 

@@ -24,9 +24,9 @@ _CLONE_SECONDS = 3.0
 
 def _needs_clones(frame: Frame, state: ShardState) -> bool:
     """Whether a record cannot be applied while the change before it is still filling them."""
-    if frame.kind in (kinds.REGISTER, kinds.TERM):
+    if frame.kind in (kinds.REGISTER, kinds.TERM, kinds.RETIRE):
         return False
-    if frame.kind in (kinds.COMMIT, kinds.DIGEST):
+    if frame.kind in (kinds.COMMIT, kinds.DIGEST, kinds.INHERIT):
         return True
     if frame.kind == kinds.EXPIRE:
         call = Call.FromString(frame.message)

@@ -87,7 +87,9 @@ class Receiver:
                 raise Unavailable(f"expected record {storage.history.end + 1}, got {first}")
             try:
                 for frame in frames:
-                    storage.append_frame(frame, must_fit=frame.kind in (*MAY_SHRINK, kinds.TERM))
+                    storage.append_frame(
+                        frame, must_fit=frame.kind in (*MAY_SHRINK, kinds.TERM, kinds.RETIRE)
+                    )
             finally:
                 # The receipt need not wait for this.
                 guarded.defer(

@@ -44,6 +44,10 @@ class Replica:
         self._promise = Promise(1 + machine.random.getrandbits(63), shard.storage.history.last_term)
         self._lifetime = Lifetime(shard.storage.folder, config.durability, machine.random)
         self._lead: TermLead | None = None
+        # What the shard had before its first term.
+        self._own_lead = shard.guarded.lead
+        self._received = 0
+        shard.storage.is_tended = True
         # Whether a worker is beginning a term or loading a state. There is one at a time.
         self._is_busy = self._has_resigned = False
         # Not at the end if it has records that the next primary may lack: in a snapshot they cannot be cut.
@@ -53,6 +57,8 @@ class Replica:
 
     def _check_addressee(self, request: PollRequest | Shipment) -> None:
         config, state = self._config, self._guarded.state
+        if request.epoch != config.epoch:
+            raise Unavailable(f"this replica is of epoch {config.epoch}, not {request.epoch}")
         if (request.shard, request.replica) != (config.index, config.replica):
             raise InvalidArgument(f"this is replica {config.replica} of shard {config.index}")
         if state is not None and request.cluster not in (0, state.cluster):
@@ -61,6 +67,8 @@ class Replica:
             raise Unavailable("the replica is stopping")
 
     def _end_outdated_lead(self) -> None:
+        if self._own_lead is not None and self._promise.term:
+            self._own_lead.is_over = True
         if (lead := self._lead) is not None and (lead.term < self._promise.term or self._has_resigned):
             lead.end()
             self._lead = None
@@ -82,8 +90,6 @@ class Replica:
 
     def poll(self, order: PollRequest) -> PollReply:
         self._check_addressee(order)
-        if order.cluster and len(order.addresses) != self._config.replicas:
-            raise Unavailable(f"it was started as one of {self._config.replicas} replicas")
         with self._lock:
             self._promise.hear(order.group.term)
             self._end_outdated_lead()
@@ -100,6 +106,7 @@ class Replica:
             pid=os.getpid(),
             node=config.node,
             folder=str(config.folder),
+            received=self._received,
         )
         with self._lock:
             reply.process, reply.term = self._promise.process, self._promise.term
@@ -124,12 +131,12 @@ class Replica:
             with self._lock:
                 if not self._may_lead(order):
                     return
-            guarded.lead = None
+            guarded.lead, is_first = None, not storage.history.starts
             start = TermStart(
                 term=group.term,
                 index=storage.history.end + 1,
                 process=group.process,
-                replicas=config.replicas,
+                replicas=group.replicas,
             )
             storage.append(TERM, start, must_fit=True)
             guarded.lead = lead = TermLead(order, storage.history.end, self._threads)
@@ -139,12 +146,16 @@ class Replica:
                 self._end_outdated_lead()
             self._shard.expiry.restart_time()
         _log.info("replica %d of shard %d leads term %d", config.replica, config.index, group.term)
-        for replica in range(config.replicas):
-            if replica != config.replica:
+        if is_first:
+            # Without this record, it would lead by itself after a power loss, beside the next primary.
+            storage.flush()
+        for replica in range(group.replicas):
+            if replica != group.primary.replica:
                 lead.shippers.start("shipper", Shipper(replica, lead, storage, config, self._machine).steps())
 
     def ship(self, shipment: Shipment, data: Bytes) -> Receipt:
         self._check_addressee(shipment)
+        self._received += len(data)
         if shipment.records:
             self._shard.wait_for_disk(len(data))
         if not self._receiving.take(_TURN_SECONDS):
@@ -156,6 +167,8 @@ class Replica:
 
     def _receive(self, shipment: Shipment, data: Bytes) -> Receipt:
         with self._lock:
+            if self._lead is not None and self._lead.term == shipment.term:
+                raise Unavailable("this replica is the sender itself")
             try:
                 self._promise.admit(shipment)
             finally:

@@ -17,6 +17,7 @@ from embedps_server.log.tail import Tail
 from embedps_server.machine.machine import Machine
 from embedps_server.machine.threads import Pause, Steps
 from embedps_server.replication.history import History
+from embedps_server.replication.life import started_as
 from embedps_server.replication.primary import Remedy, remedy_for
 from embedps_server.shard.replica import parcels
 from embedps_server.shard.replica.peer_link import PeerLink
@@ -96,7 +97,12 @@ class Shipper:
         if lead.is_over or lead.addresses[self._replica] != self._link.address:
             raise Unavailable("it has moved")
         self._serial += 1
-        shipment.cluster, shipment.shard, shipment.replica = lead.cluster, self._config.index, self._replica
+        shipment.cluster, shipment.epoch, shipment.shard = (
+            lead.cluster,
+            self._config.epoch,
+            self._config.index,
+        )
+        shipment.replica = started_as(lead.group, self._replica)
         shipment.term, shipment.serial = lead.term, self._serial
         shipment.process = 0 if is_greeting else self._process
         return self._link.ship(shipment, data)

@@ -1,4 +1,4 @@
-"""What one of several replicas needs of its folder, beyond keeping its own state."""
+"""What a replica that may have peers needs of its folder, beyond keeping its own state."""
 
 import logging
 from pathlib import Path
@@ -19,15 +19,14 @@ from embedps_server.store.state import ShardState
 class ReplicaStorage(FolderStorage):
     """What is read for another replica needs no lock: a race with a snapshot fails a checksum."""
 
-    # No trainer waits for a replica to recover, and a longer journal more often spares another a snapshot.
-    _snapshot_rarity = 2
-
     def __init__(
         self, config: ShardConfig, guarded: GuardedState, captures: Captures, machine: Machine
     ) -> None:
         super().__init__(config, guarded, captures, machine)
         self.watch = DiskWatch(self.folder, machine.clock)
         self._has_reserve = True
+        # Set once the shard has terms. Until then, nobody would write a folder again that was deleted.
+        self.is_tended = False
 
     def append_frame(self, frame: Frame, must_fit: bool) -> None:
         try:
@@ -51,6 +50,8 @@ class ReplicaStorage(FolderStorage):
 
     def check_present(self) -> None:
         """A folder that is deleted is written again from memory. A kill before that is a lost disk."""
+        if not self.is_tended:
+            return super().check_present()
         journal, folder = self._journal, self.folder
         try:
             journal.check_present()

@@ -21,9 +21,10 @@ _PACE_SECONDS = 0.1
 class TermLead(Lead):
     def __init__(self, order: PollRequest, end: int, threads: Threads) -> None:
         self.term, self.cluster, self.addresses = order.group.term, order.cluster, tuple(order.addresses)
+        self.group = order.group
         # Guards the primary and the frames. Nobody waits or wakes while holding it.
         self._lock = threading.Lock()
-        self.primary = Primary(order.group, len(order.addresses), order.min_replicas, end)
+        self.primary = Primary(order.group, order.min_replicas, end)
         # The last records, which some replica that is waited for still needs.
         self._frames: deque[Frame] = deque()
         # By replica that is catching up: how far the log may grow before calls wait for it.

@@ -1,0 +1,147 @@
+"""Another number of shards: heirs copy, the sources retire, and one catalog write decides."""
+
+import contextlib
+import logging
+from typing import Any
+
+from embedps._core.errors import Error, Unavailable
+from embedps.v1.control_pb2 import Work
+from embedps.v1.coordinator_pb2 import Operation
+from embedps.v1.scaling_pb2 import InheritRequest, RetireRequest
+from embedps.v1.storage_pb2 import Catalog, Scaling
+from embedps_server.coordinator.scaling.task import ANSWER_SECONDS, Task, answers_of, finish, names_of
+from embedps_server.coordinator.shard_sets import ShardSet, ShardSets
+from embedps_server.coordinator.shards import patience_of
+from embedps_server.coordinator.transactions import Transactions
+from embedps_server.layout import Formation
+from embedps_server.machine.machine import Machine
+from embedps_server.rpc.hosting import Unanswered
+
+_log = logging.getLogger("embedps")
+
+# While the first copy is made, the heirs rest for this share of the time that they worked.
+_REST = 0.5
+# Syncing takes long at first, and rows change meanwhile. It is repeated until it is quick, so often at most.
+_QUICK_SYNC_SECONDS, _MOST_SYNCS = 0.15, 4
+# Calls wait this long for a silent shard, and then go on at the old ones. It doubles, for very large shards.
+_FIRST_SILENCE_SECONDS = 2.0
+# After a switch that failed, training gets this many times as long as it was paused.
+_RESPITE = 2.0
+
+
+class ShardCountChange(Task):
+    def __init__(
+        self, scaling: Scaling, transactions: Transactions, sets: ShardSets, machine: Machine
+    ) -> None:
+        super().__init__(scaling, transactions, sets, machine)
+        self._sources = sets.present
+        self._heirs = sets.of(Formation(scaling.epoch, scaling.after.shards, scaling.after.replicas))
+        self._patience, self._silence = patience_of(scaling.attempt), _FIRST_SILENCE_SECONDS
+        self._syncs, self._switch_at = 0, 0.0
+
+    def step(self) -> float:
+        catalog, heirs = self._transactions.catalog, self._heirs
+        if catalog.scaling.retirement:
+            self._transactions.commit_on_shards(ANSWER_SECONDS)
+            self._edit(lambda catalog: catalog.scaling.ClearField("retirement"))
+        if self._sizes is None:
+            self._transactions.commit_on_shards(ANSWER_SECONDS)
+            self._check_room(heirs, range(heirs.count * self._after.replicas))
+        if not catalog.latest.revision:
+            self._check_in_step()
+            self._commit(Work())
+            return 0
+        began, work = self._now(), self._inherit(catalog.last_retirement + 1, is_final=False)
+        self.status.copied, self.status.phase = work.rows, "copying"
+        if work.unfinished:
+            self.progress += 1
+            return _REST * (self._now() - began) if work.rows < self.status.rows else 0
+        self._check_in_step()
+        if self._now() < self._switch_at:
+            return min(self._switch_at - self._now(), 0.1)
+        if self._is_synced():
+            self._switch()
+        return 0
+
+    def _check_in_step(self) -> None:
+        if lagging := self._lagging(self._heirs, 0):
+            raise Unavailable(f"not in step yet: the new {names_of(lagging)}")
+
+    def _ask(self, shards: ShardSet, method: str, request: Any, timeout: float) -> Work:
+        total, began = Work(), self._now()
+        answers = shards.calls.ask_primaries(method, request, timeout)
+        if self.status.phase == "switching" and self._now() - began >= timeout:
+            self._silence = min(2 * self._silence, self._patience)
+        for work in answers_of(answers).values():
+            total.rows += work.rows
+            total.dropped += work.dropped
+            total.unfinished += work.unfinished
+        return total
+
+    def _inherit(self, retirement: int, is_final: bool) -> Work:
+        catalog = self._transactions.catalog
+        request = InheritRequest(
+            latest=catalog.latest,
+            scaling=self.id,
+            epoch=self._heirs.epoch,
+            sources=[shard.address for shard in self._sources.reports()],
+            retirement=retirement,
+            is_final=is_final,
+            timeout=self._silence,
+        )
+        return self._ask(self._heirs, "Inherit", request, self._silence + (0 if is_final else ANSWER_SECONDS))
+
+    def _about(self, shards: ShardSet, number: int = 0) -> RetireRequest:
+        return RetireRequest(
+            cluster=self._transactions.catalog.latest.cluster, epoch=shards.epoch, number=number
+        )
+
+    def _is_synced(self) -> bool:
+        began = self._now()
+        for shards in (self._heirs, self._sources):
+            self._ask(shards, "Sync", self._about(shards), max(self._patience / 4, ANSWER_SECONDS))
+        self._syncs += 1
+        return self._now() - began <= _QUICK_SYNC_SECONDS or self._syncs >= _MOST_SYNCS
+
+    def _switch(self) -> None:
+        """Calls wait for all of this."""
+
+        def number_it(catalog: Catalog) -> None:
+            catalog.scaling.retirement = catalog.last_retirement = catalog.last_retirement + 1
+
+        self._edit(number_it)
+        number, began = self._transactions.catalog.last_retirement, self._now()
+        self.status.phase, self._syncs = "switching", 0
+        try:
+            self._ask(self._sources, "Retire", self._about(self._sources, number), self._silence)
+            while (work := self._inherit(number, is_final=True)).unfinished:
+                self.progress += 1
+        except Exception as error:
+            self._resume(began, error)
+            raise
+        try:
+            self._commit(work)
+        except Exception as error:
+            # If the write is in doubt, so is who may serve. The next step finds out.
+            if not isinstance(error, Unanswered):
+                self._resume(began, error)
+            raise
+        _log.info("the switch to the new shards took %.2f s", self._now() - began)
+
+    def _resume(self, began: float, why: Exception) -> None:
+        _log.warning("the old shards go on for now: %s", why)
+        with contextlib.suppress(Error):
+            self._transactions.commit_on_shards(ANSWER_SECONDS)
+        self.status.phase = "copying"
+        self._switch_at = self._now() + _RESPITE * (self._now() - began)
+
+    def _commit(self, work: Work) -> None:
+        def commit(catalog: Catalog) -> None:
+            scaling = catalog.scaling
+            catalog.latest.epoch, catalog.latest.shards = scaling.epoch, scaling.after.shards
+            catalog.replicas, catalog.last_retirement = scaling.after.replicas, 0
+            del catalog.groups[:]
+            catalog.groups.extend(scaling.groups)
+            finish(catalog, Operation(rows=work.rows, dropped=work.dropped))
+
+        self._edit(commit)

@@ -1,0 +1,140 @@
+"""A shard as a source: it gives heirs their pages, retires, and resumes."""
+
+from typing import Any
+
+import numpy as np
+
+from embedps._core.errors import InvalidArgument, Unavailable
+from embedps.v1.scaling_pb2 import BequeathRequest, Bequest, RetireRequest
+from embedps.v1.storage_pb2 import Retirement
+from embedps_server.config import MAX_SHARDS
+from embedps_server.log.kinds import RETIRE
+from embedps_server.machine.threads import Threads
+from embedps_server.shard.expiry import Expiry
+from embedps_server.shard.guarded_state import GuardedState
+from embedps_server.shard.storage import Storage
+from embedps_server.store.sessions import Session
+from embedps_server.store.state import ShardState
+from embedps_server.store.stored_sessions import stored_floors, stored_session
+from embedps_server.store.succession import bequest, columns
+from embedps_server.store.succession.bequest import Census, Page, Share
+from embedps_server.store.table import Table
+
+# With a page's other sessions, it must fit a message.
+_LARGEST_SESSION_BYTES = 8 << 20
+
+
+class Source:
+    def __init__(self, guarded: GuardedState, storage: Storage, expiry: Expiry, threads: Threads) -> None:
+        self._guarded, self._storage, self._expiry, self._threads = guarded, storage, expiry, threads
+        # Several heirs read each. By state, retirement, table and part; the shard's lock guards it.
+        self._censuses: dict[tuple[int, ...], Census] = {}
+
+    def _state_of(self, cluster: int, epoch: int) -> ShardState:
+        state = self._guarded.state_of(cluster)
+        if state.epoch != epoch:
+            raise Unavailable(f"this shard is of epoch {state.epoch}, not {epoch}")
+        return state
+
+    def retire(self, request: RetireRequest) -> None:
+        with self._guarded.locked():
+            self._guarded.require_lead()
+            state = self._state_of(request.cluster, request.epoch)
+            if request.number > state.retirement.number:
+                self._expiry.record_time()
+                self._record(state, Retirement(number=request.number, holds=True))
+            elif request.number < state.retirement.number or not state.retirement.holds:
+                raise Unavailable(f"retirement {request.number} was given up")
+        # After a power loss it must not serve beside its heirs.
+        self._storage.flush()
+
+    def resume(self, number: int) -> None:
+        """Also one that has not come yet."""
+        with self._guarded.locked():
+            state = self._guarded.state
+            if state is not None and (state.retirement.number, not state.retirement.holds) < (number, True):
+                self._guarded.require_lead()
+                self._record(state, Retirement(number=number))
+        self._storage.sync()
+        self._threads.wake()
+
+    def _record(self, state: ShardState, retirement: Retirement) -> None:
+        self._storage.append(RETIRE, retirement, must_fit=True)
+        state.retirement, self._censuses = retirement, {}
+        self._expiry.restart_time()
+
+    def bequeath(self, request: BequeathRequest) -> tuple[Bequest, list[Any]]:
+        """With the pieces of its data. Only a primary's word counts, so it is confirmed like a read."""
+        if not request.heir < request.heirs <= MAX_SHARDS:
+            raise InvalidArgument(f"expected one of at most {MAX_SHARDS} heirs, got {request.heir}")
+        reply, pieces = Bequest(is_last=True), []
+        with self._guarded.locked():
+            lead, state = self._guarded.require_lead(), self._checked_state(request)
+            reply.process = state.process
+            if request.part == BequeathRequest.SESSIONS:
+                _add_sessions(state, request, reply)
+            elif request.part == BequeathRequest.TOTALS:
+                _add_totals(state, reply)
+            else:
+                table = state.table(request.table)
+                types, page = self._page(state, table, request)
+                reply.clock, reply.erasures = table.clock, table.erasures.total
+                reply.count, reply.position, reply.is_last = len(page.columns["id"]), *page[1:]
+                pieces = columns.as_pieces(types, page.columns)
+        self._storage.sync()
+        lead.confirm(has_appended=False)
+        return reply, pieces
+
+    def _checked_state(self, request: BequeathRequest) -> ShardState:
+        state = self._state_of(request.cluster, request.epoch)
+        if (state.home.index, state.revision) != (request.shard, request.revision):
+            raise Unavailable(f"this is shard {state.home.index}, at catalog revision {state.revision}")
+        needs_retirement = request.retirement or request.part >= BequeathRequest.ORDER
+        if needs_retirement and state.retirement != Retirement(number=request.retirement, holds=True):
+            raise Unavailable(f"retirement {request.retirement} does not hold")
+        if state.is_inheriting:
+            state.check_serving()
+        return state
+
+    def _page(self, state: ShardState, table: Table, request: BequeathRequest) -> tuple[columns.Types, Page]:
+        share, part, position = Share(table, request.heir, request.heirs), request.part, request.position
+        if part == BequeathRequest.ERASURES:
+            return columns.IDS, share.erasures(position)
+        if part == BequeathRequest.CHANGES:
+            return columns.row_types(table.share), share.changes(request.since, position)
+        if part == BequeathRequest.NAMED_ROWS:
+            return columns.row_types(table.share), share.named_rows(np.frombuffer(request.ids, np.int64))
+        is_order = part == BequeathRequest.ORDER
+        if (key := (state.process, request.retirement, request.table, part)) not in self._censuses:
+            self._censuses[key] = Census.of(table.directory if is_order else table.waiting.directory)
+        if is_order:
+            return {**columns.order_types(table.share), **columns.RANK}, share.order(
+                self._censuses[key], position
+            )
+        return {**columns.WAITING, **columns.RANK}, share.waiting(self._censuses[key], position)
+
+
+def _add_sessions(state: ShardState, request: BequeathRequest, reply: Bequest) -> None:
+    def falls_to_heir(entry: tuple[int, Any]) -> bool:
+        return entry[0] % request.heirs == request.heir
+
+    if not request.position:
+        reply.retired_sessions = stored_floors(filter(falls_to_heir, state.sessions.retired.items()))
+    sessions, size = list(filter(falls_to_heir, state.sessions.active.items())), 0
+    for id_, session in sessions[request.position :]:
+        if size >= bequest.PAGE_BYTES:
+            reply.is_last = False
+            break
+        if session.bytes > _LARGEST_SESSION_BYTES:
+            session = Session(floor=max(session.outcomes) + 1)
+        reply.sessions.append(stored_session(id_, session))
+        size += 32 + session.bytes
+    reply.position = request.position + len(reply.sessions)
+
+
+def _add_totals(state: ShardState, reply: Bequest) -> None:
+    for key, table in state.tables.items():
+        totals = reply.totals[key]
+        totals.clock, totals.sheltered = table.clock, table.directory.policy.progress.sheltered
+        for name, count in vars(table.counters).items():
+            setattr(totals.counters, name, count)

@@ -1,0 +1,39 @@
+"""Sessions as messages, for snapshots and for heirs."""
+
+import struct
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from embedps.v1.storage_pb2 import StoredOutcome, StoredSession
+from embedps_server.store.sessions import Outcome, Session
+
+# These numbers are stored, also as the kinds of a journal's records.
+KIND_OF = {"Lookup": 1, "Push": 2, "Put": 3, "Erase": 4, "Clear": 5}
+_METHOD_OF = {kind: method for method, kind in KIND_OF.items()}
+
+
+def stored_session(id_: int, session: Session) -> StoredSession:
+    outcomes = [
+        StoredOutcome(sequence=sequence, kind=KIND_OF[method], numbers=numbers, evicted=evicted.tobytes())
+        for sequence, (method, numbers, evicted) in session.outcomes.items()
+    ]
+    return StoredSession(id=id_, floor=session.floor, outcomes=outcomes)
+
+
+def loaded_session(stored: StoredSession) -> tuple[int, Session]:
+    outcomes = {
+        each.sequence: Outcome(
+            _METHOD_OF[each.kind], list(each.numbers), np.frombuffer(each.evicted, np.int64)
+        )
+        for each in stored.outcomes
+    }
+    return stored.id, Session(stored.floor, outcomes, sum(outcome.bytes for outcome in outcomes.values()))
+
+
+def stored_floors(retired: Iterable[tuple[int, int]]) -> bytes:
+    return np.fromiter(retired, (np.uint64, 2)).tobytes()
+
+
+def loaded_floors(stored: bytes) -> Iterator[tuple[int, int]]:
+    return struct.iter_unpack("<QQ", stored)

@@ -1,0 +1,1 @@
+"""What passes from the shards of one epoch to those of the next. docs/scaling.md has the steps."""
