@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from embedps._core.limits import MAX_REPLICAS as MAX_REPLICAS
+from embedps._core.limits import MAX_SHARDS as MAX_SHARDS
+
 Durability = Literal["journal", "fsync", "none"]
 FIRST_EPOCH = 1
-MAX_SHARDS, MAX_REPLICAS = 1024, 5
 # Carries `Catalog.tenure` to the shards.
 TENURE_HEADER = "embedps-tenure"
 

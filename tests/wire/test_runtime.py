@@ -53,8 +53,8 @@ def test_a_whole_timeout_passes_without_a_wait_in_one_thread(servers):
         with pytest.raises(embedps.Unavailable) as raised:
             add(table, 1, lookup)
         assert raised.value.shards == (1,)
-        assert clock.pauses[:8] == [0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.2, 0.2]
-        assert TIMEOUT - 0.2 <= clock.now < TIMEOUT
+        assert clock.pauses[:8] == [0.005, 0.01, 0.02, 0.04, 0.08, 0.1, 0.1, 0.1]
+        assert TIMEOUT - 0.1 <= clock.now < TIMEOUT
         assert clock.sleepers == {threading.get_ident()}
 
         servers.start_shard(1)

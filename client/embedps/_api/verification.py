@@ -25,6 +25,15 @@ class ShardDigest:
 
 def verify(connection: Connection) -> list[ShardDigest]:
     connection.before_change("verify")
+    epoch = connection.get_cluster().epoch
+    while True:
+        digests = _digests(connection)
+        # The answers do not say of which epoch they are.
+        if epoch == (epoch := connection.get_cluster().epoch):
+            return digests
+
+
+def _digests(connection: Connection) -> list[ShardDigest]:
     found: dict[int, ShardDigest] = {}
     clock = connection.deadline().clock
     # The time without progress that is left: in all, and for one digest.

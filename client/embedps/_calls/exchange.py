@@ -1,4 +1,4 @@
-"""One call on several shards at once, to its end: through changes of spec, timeouts and Ctrl-C."""
+"""One call on several shards at once, to its end: through changes of spec, scaling, timeouts and Ctrl-C."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from embedps._calls.failures import after_changes, combined, shares_applied
+from embedps._calls.failures import after_changes, combined, sequel, shares_applied
+from embedps._calls.settling import settle
 from embedps._calls.specs import refresh_specs
 from embedps._calls.table_set import TableSet, table_set
 from embedps._core.errors import Error, InvalidArgument, NotFound, SpecChanged, Unavailable
@@ -14,6 +15,7 @@ from embedps._core.jit import Mask
 from embedps._transport.connection import Connection
 from embedps._transport.retry import Deadline
 from embedps._transport.shard_call import ShardCall, try_sockets
+from embedps._transport.topology import Topology
 
 T = TypeVar("T")
 # Told, before each step that it could not do without, what would finish the call from there.
@@ -31,6 +33,9 @@ class Exchange(Generic[T]):
     finish: Callable[[], T]
     # Plans the call again for new specs, if nothing of it has been applied, or is left after a restore.
     start_over: Callable[[], T] | None
+    # Given in words what the old shards applied, plans the calls that have no reply for the new shards.
+    # The plan may outlive the replies. Without it, a scaling makes the call fail.
+    after_scaling: Callable[[str], Callable[[], T]] | None = None
     # Given which tables a restore has reshaped, makes a new plan for what the replies so far leave to do.
     after_reshape: Callable[[Mask], Callable[[], T]] | None = None
     # Without it, a call that is interrupted is given up.
@@ -38,14 +43,20 @@ class Exchange(Generic[T]):
     # Whether the requests' data is in the caller's arrays, which may change before a later attempt.
     borrows: bool = False
     _over: bool = False
+    # Whether a scaling has ended the sending.
+    _scaled: bool = False
     # Whether the shares last went out under a spec that trains nothing in one of the tables.
     _frozen: bool = False
+
+    @property
+    def _topology(self) -> Topology:
+        return self.connection.topologies[self.tables.epoch]
 
     def run(self, deadline: Deadline) -> T:
         if self.keep_rest is not None:
             self.keep_rest(self._resume)
         try:
-            self.connection.open().watched(try_sockets, self.calls, deadline)
+            self._topology.watched(try_sockets, self.calls, deadline)
             if self.borrows:
                 for call in self.calls:
                     if call.reply is None:
@@ -66,14 +77,19 @@ class Exchange(Generic[T]):
         return self._complete(self.connection.deadline())
 
     def _complete(self, deadline: Deadline) -> T:
-        while errors := self._send_unanswered(deadline):
+        while not self._scaled and (errors := self._send_unanswered(deadline)):
             try:
                 self._catch_up(errors, deadline)
             except Error as error:
-                raise self._truthful(error, errors) from None
+                if self._topology.successor is None or self.after_scaling is None:
+                    raise self._truthful(error, errors) from None
+                self._scaled = True
+                break
             if (replan := self._replan()) is not None:
                 return self._end_with(replan)
             self._renew()
+        if self._scaled:
+            return self._end_with(self._plan_for_new_shards(deadline))
         try:
             result = self.finish()
         except Error as error:
@@ -85,17 +101,17 @@ class Exchange(Generic[T]):
         waiting = [call for call in self.calls if call.reply is None]
         if not waiting:
             return {}
-        relocate = self.connection.open().relocate
+        relocate = self._topology.relocate
         answers = self.connection.at_once(lambda call: call.send(deadline, relocate), waiting)
         return {call.link.index: error for call, error in zip(waiting, answers, strict=True) if error}
 
     def _catch_up(self, errors: dict[int, Error], deadline: Deadline) -> None:
         """Read the specs again if outdated ones are all that went wrong, and raise otherwise."""
-        connection, keys, links = self.connection, self.tables.incarnations, self.connection.links
+        connection, keys, topology = self.connection, self.tables.incarnations, self._topology
         for shard in [shard for shard in errors if isinstance(errors[shard], NotFound)][:1]:
             # The shard knows a dropped table only by its number; this raises with its name.
             with suppress(Unavailable):
-                refresh_specs(connection, links[shard], keys, deadline)
+                refresh_specs(connection, topology, shard, keys, deadline)
         outdated = [shard for shard in errors if isinstance(errors[shard], SpecChanged)]
         # Whether a freeze refuses the push depends on what the other shards have done.
         if len(held := self._held_by_freeze(errors)) < len(self.calls):
@@ -103,13 +119,20 @@ class Exchange(Generic[T]):
         causes = [errors[shard] for shard in errors if shard not in outdated]
         if not causes:
             try:
-                refresh_specs(connection, links[outdated[0]], keys, deadline)
+                refresh_specs(connection, topology, outdated[0], keys, deadline)
                 if deadline.left() >= 0:
                     return
-                causes = [Unavailable(f"{links[outdated[0]].where()}: the tables keep changing")]
+                causes = [Unavailable(f"{topology.links[outdated[0]].where()}: the tables keep changing")]
             except Unavailable as error:
                 causes = [error.with_traceback(None)]
         raise combined(self.what, errors | dict.fromkeys(outdated, causes[0]), self._resume)
+
+    def _plan_for_new_shards(self, deadline: Deadline) -> Callable[[], T]:
+        assert self.after_scaling is not None
+        if errors := settle(self.connection, self.calls, deadline):
+            raise self._truthful(combined(self.what, errors, self._resume), {})
+        changes = self._changes({})
+        return self.after_scaling(changes and f"before the cluster was scaled, {changes}")
 
     def _held_by_freeze(self, errors: dict[int, Error]) -> list[int]:
         pushes = [call for call in self.calls if self._frozen and call.method == "Push"]
@@ -125,15 +148,9 @@ class Exchange(Generic[T]):
         reshaped = self._reshaped()
         if reshaped.any() and self.after_reshape is not None:
             rest = self.after_reshape(reshaped)
-            return rest if reshaped.all() else partial(self._after_other_tables, rest)
+            # What this plan did to the tables that the restore left alone stays done.
+            return rest if reshaped.all() else partial(sequel, rest, self._changes({}))
         return self.start_over if reshaped.all() else None
-
-    def _after_other_tables(self, rest: Callable[[], T]) -> T:
-        """What this plan did to the tables that the restore left alone stays done."""
-        try:
-            return rest()
-        except Error as error:
-            raise self._truthful(error, {}) from None
 
     def _renew(self) -> None:
         """The shares that are left go out as they are, under the new revisions.
@@ -151,6 +168,9 @@ class Exchange(Generic[T]):
 
     def _truthful(self, error: Error, errors: dict[int, Error]) -> Error:
         """`error`, with what the shards have applied nonetheless."""
+        return after_changes(error, changes) if (changes := self._changes(errors)) else error
+
+    def _changes(self, errors: dict[int, Error]) -> str:
         applied, in_doubt = [], []
         for call in self.calls:
             shard = call.link.index
@@ -160,7 +180,7 @@ class Exchange(Generic[T]):
                 applied.append(shard)
             elif call.changes and call.maybe_applied and not never:
                 in_doubt.append(shard)
-        return after_changes(error, shares_applied(applied, in_doubt)) if applied or in_doubt else error
+        return shares_applied(applied, in_doubt)
 
     def _end_with(self, rest: Callable[[], T]) -> T:
         if self.keep_rest is not None:

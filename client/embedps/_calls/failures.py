@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from embedps._core.errors import Error, InvalidArgument, Unavailable
+
+T = TypeVar("T")
 
 _UNCHANGED = re.compile(r"[;,] (and |so )?nothing was changed")
 
@@ -25,6 +28,21 @@ def after_changes(error: Error, changes: str) -> Error:
         return Unavailable(message, error.shards, error._resume)
     # That class promises that nothing was changed.
     return Error(message) if isinstance(error, InvalidArgument) else type(error)(message)
+
+
+def sequel(rest: Callable[[], Any], changes: str, joined: Callable[[Any], T] = lambda result: result) -> T:
+    """The `rest` of a call that has made `changes`, if any. `joined` adds those to its result.
+
+    The same goes for a retry of the rest.
+    """
+    try:
+        return joined(rest())
+    except Error as error:
+        failure = after_changes(error, changes) if changes else error
+        if isinstance(failure, Unavailable) and failure._resume is not None:
+            resume = partial(sequel, failure._resume, changes, joined)
+            failure = Unavailable(str(failure), failure.shards, resume)
+        raise failure from None
 
 
 def before_changes(error: Error) -> Error:

@@ -10,15 +10,17 @@ import numpy as np
 
 from embedps._calls.blocks import NO_ROWS, Blocks, RoutedFeature, aligned_floats
 from embedps._calls.exchange import Exchange
+from embedps._calls.failures import sequel
 from embedps._calls.inputs import IdInput
-from embedps._calls.planning import evicted_by_table, over_capacity, shards_with
+from embedps._calls.planning import over_capacity, shards_with
 from embedps._calls.requests import Requests, empty_lists, lengths_column, spread
 from embedps._calls.routing import NO_PADDING, Routes, route
 from embedps._calls.specs import refuse_unless_outdated
 from embedps._calls.table_set import TableSet, table_set
 from embedps._calls.tallies import Tally
+from embedps._calls.trained import Trained, absent_flags, all_evicted, trained_so_far
 from embedps._core.errors import InvalidArgument
-from embedps._core.jit import Floats, Ints, Mask
+from embedps._core.jit import Bytes, Floats, Ints, Mask
 from embedps._core.limits import check_call_size
 from embedps._core.old_names import set_renamed_state
 from embedps._transport.connection import Connection
@@ -59,22 +61,13 @@ class Fetched:
         return not feature.stop_gradient and self.tables.specs[feature.table].trainable
 
 
-class _Trained(NamedTuple):
-    """What a lookup had done when a restore reshaped some of its tables, and must not do again."""
-
-    # (shards, tables)
-    cells: Mask
-    # Per table.
-    evicted: list[Ints]
-
-
 def fetch(
     connection: Connection,
     queries: Sequence[FeatureQuery],
     train: bool,
     wrap: Callable[[Fetched], T],
     expand: bool = True,
-    trained: _Trained | None = None,
+    trained: Trained | None = None,
 ) -> T:
     """Without `expand`, there are no embeddings, and the distinct rows can be read until `wrap` returns."""
     deadline, train = connection.deadline(), train and not connection.settings.read_only
@@ -91,10 +84,11 @@ def fetch(
         reinit = _route_reinit(tables, features) if train else None
     except InvalidArgument as refusal:
         return refuse_unless_outdated(connection, tables, refusal, again)
-    training = routes.graded * (tables.trainable & train)
+    untrained = routes.graded
     if trained is not None:
-        training[trained.cells] = 0
-        reinit = reinit and reinit.only(np.repeat(~trained.cells.reshape(-1), reinit.counts.reshape(-1)))
+        routes, untrained = routes.deferring(trained.covers(tables, routes))
+        reinit = reinit and reinit.only(~trained.covers(tables, reinit))
+    training = untrained * (tables.trainable & train)
     if error := over_capacity(tables, "lookup", training):
         return refuse_unless_outdated(connection, tables, error, again)
     calls = _calls(connection, tables, routes, training, reinit, deadline, what)
@@ -103,8 +97,12 @@ def fetch(
             call.request.report_absent = True
 
     def after_reshape(reshaped: Mask) -> Callable[[], T]:
-        so_far = _trained(tables, calls, reshaped, trained)
+        so_far = trained_so_far(tables, routes, calls, reshaped, trained)
         return partial(fetch, connection, _as_routed(queries, features, routes), train, wrap, expand, so_far)
+
+    def after_scaling(changes: str) -> Callable[[], T]:
+        # Every row is read again, so that it comes with the fence of the shard that has it now.
+        return partial(sequel, after_reshape(tables.reshaped(connection.tables)), changes)
 
     def finish() -> T:
         blocks, fences = [NO_ROWS] * tables.shards, np.zeros_like(routes.counts)
@@ -117,9 +115,9 @@ def fetch(
             blocks[call.link.index] = block.copy() if scored else block
             fences[call.link.index] = call.reply.fences[:]
         rows = Blocks(blocks, routes.counts, tables.widths)
-        evicted = _evicted(tables, calls, trained)
+        evicted = all_evicted(tables, calls, trained)
         if is_tallied:
-            _tally(queries, features, routes, calls)
+            _tally(queries, features, routes, absent_flags(routes, calls, trained))
         if not expand:
             return wrap(Fetched(tables, routes, features, [], evicted, fences, rows))
         # One allocation: the allocator reuses a large block more readily than many middling ones.
@@ -131,39 +129,17 @@ def fetch(
             start += size
         return wrap(Fetched(tables, routes, features, embeddings, evicted, fences, rows if scored else None))
 
-    return Exchange(connection, what, tables, calls, finish, again, after_reshape).run(deadline)
+    return Exchange(connection, what, tables, calls, finish, again, after_scaling, after_reshape).run(
+        deadline
+    )
 
 
 def _tally(
-    queries: Sequence[FeatureQuery], features: list[RoutedFeature], routes: Routes, calls: list[ShardCall]
+    queries: Sequence[FeatureQuery], features: list[RoutedFeature], routes: Routes, absent: Bytes
 ) -> None:
-    absent = np.zeros(len(routes.ids) + 1, np.uint8)
-    by_shard = routes.by_shard(absent)
-    for call in calls:
-        # A shard of 0.1.0 sends none.
-        if bits := call.reply.absent:
-            own = by_shard[call.link.index]
-            own[:] = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(own))
     for query, feature in zip(queries, features, strict=True):
         if query.tally is not None:
             query.tally.add(absent, routes.where[feature.span])
-
-
-def _evicted(tables: TableSet, calls: list[ShardCall], trained: _Trained | None) -> list[Ints]:
-    evicted = evicted_by_table(tables, [call.reply_columns for call in calls])
-    if trained is None:
-        return evicted
-    return [np.concatenate(pair, dtype=pair[1].dtype) for pair in zip(trained.evicted, evicted, strict=True)]
-
-
-def _trained(tables: TableSet, calls: list[ShardCall], reshaped: Mask, earlier: _Trained | None) -> _Trained:
-    answered = [call for call in calls if call.reply is not None]
-    cells = np.zeros((tables.shards, len(reshaped)), np.bool_) if earlier is None else earlier.cells.copy()
-    cells[[call.link.index for call in answered]] = True
-    evicted = _evicted(tables, answered, earlier)
-    return _Trained(
-        cells & ~reshaped, [ids[:0] if gone else ids for ids, gone in zip(evicted, reshaped, strict=True)]
-    )
 
 
 def _as_routed(

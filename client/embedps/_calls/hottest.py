@@ -1,5 +1,7 @@
 """The ids that a table's policy would evict last."""
 
+from functools import partial
+
 import numpy as np
 
 from embedps._calls.failures import raise_failures
@@ -8,13 +10,22 @@ from embedps._core.jit import Ints
 from embedps._transport.connection import Connection
 from embedps._transport.link import Link
 from embedps._transport.retry import until
+from embedps._transport.topology import Topology
 from embedps.v1.shard_pb2 import HottestReply, HottestRequest
 
 
 def hottest(connection: Connection, incarnation: int, count: int) -> Ints:
-    deadline, topology, version = connection.deadline(), connection.open(), connection.tables[incarnation]
+    return connection.in_one_epoch(partial(_hottest, connection, incarnation, count))
+
+
+def _hottest(connection: Connection, incarnation: int, count: int, topology: Topology) -> Ints:
+    deadline, version = connection.deadline(), connection.tables[incarnation]
     request = HottestRequest(
-        cluster=topology.cluster, table=incarnation, revision=version.revision, count=count
+        cluster=topology.cluster,
+        epoch=topology.epoch,
+        table=incarnation,
+        revision=version.revision,
+        count=count,
     )
 
     def ask(link: Link) -> HottestReply:

@@ -9,6 +9,7 @@ import numpy as np
 from embedps._calls import batch_kernels
 from embedps._calls.blocks import Blocks
 from embedps._calls.exchange import Exchange
+from embedps._calls.failures import sequel
 from embedps._calls.inputs import as_rows, check_finite
 from embedps._calls.planning import evicted_by_table, over_capacity, shards_with
 from embedps._calls.requests import Requests, lengths_column, spread
@@ -44,6 +45,13 @@ def _id_calls(
     ]
 
 
+def _unapplied(routes: Routes, calls: list[ShardCall]) -> Mask:
+    """Which of `routes.ids` went to a shard that has not confirmed."""
+    is_left = np.zeros(len(routes.counts), np.bool_)
+    is_left[[call.link.index for call in calls if call.reply is None]] = True
+    return np.repeat(is_left, routes.counts[:, 0])
+
+
 def put(connection: Connection, incarnation: int, ids: Ints, given: Any, never_evict: bool = False) -> Ints:
     deadline, tables = connection.deadline(), table_set(connection, [incarnation])
     spec, what = tables.specs[0], f"put in {tables.label}"
@@ -74,13 +82,19 @@ def put(connection: Connection, incarnation: int, ids: Ints, given: Any, never_e
         call.request.never_evict = never_evict
 
     def finish() -> Ints:
-        return evicted_by_table(tables, [call.reply_columns for call in calls])[0]
+        return evicted_by_table(tables, [call.reply_columns for call in calls if call.reply is not None])[0]
 
-    return Exchange(connection, what, tables, calls, finish, again).run(deadline)
+    def after_scaling(changes: str) -> Callable[[], Ints]:
+        left, evicted = _unapplied(routes, calls), finish()
+        its_rows = distinct[left].reshape(-1, *spec.value_shape)
+        rest = partial(put, connection, incarnation, routes.ids[left], its_rows, never_evict)
+        return partial(sequel, rest, changes, lambda more: np.concatenate([evicted, more], dtype=more.dtype))
+
+    return Exchange(connection, what, tables, calls, finish, again, after_scaling).run(deadline)
 
 
-def _count_erased(calls: list[ShardCall]) -> Callable[[], int]:
-    return lambda: sum(int(call.reply_columns["erased"][0]) for call in calls)
+def _count_erased(calls: list[ShardCall]) -> int:
+    return sum(int(call.reply_columns["erased"][0]) for call in calls if call.reply is not None)
 
 
 def erase(connection: Connection, incarnation: int, ids: Ints) -> int:
@@ -91,7 +105,13 @@ def erase(connection: Connection, incarnation: int, ids: Ints) -> int:
     except InvalidArgument as refusal:
         return refuse_unless_outdated(connection, tables, refusal, again)
     calls = _id_calls(connection, tables, routes, "Erase", deadline)
-    return Exchange(connection, what, tables, calls, _count_erased(calls), again).run(deadline)
+    finish = partial(_count_erased, calls)
+
+    def after_scaling(changes: str) -> Callable[[], int]:
+        rest = partial(erase, connection, incarnation, routes.ids[_unapplied(routes, calls)])
+        return partial(sequel, rest, changes, finish().__add__)
+
+    return Exchange(connection, what, tables, calls, finish, again, after_scaling).run(deadline)
 
 
 def contains(connection: Connection, incarnation: int, ids: Ints) -> Mask:
@@ -107,13 +127,23 @@ def contains(connection: Connection, incarnation: int, ids: Ints) -> Mask:
         present = np.concatenate([call.reply_columns["present"] for call in calls])
         return present[routes.where].reshape(ids.shape)
 
-    return Exchange(connection, what, tables, calls, finish, again).run(deadline)
+    def after_scaling(_changes: str) -> Callable[[], Mask]:
+        # Before a retry, the caller may have reused its array.
+        return partial(contains, connection, incarnation, routes.ids[routes.where].reshape(ids.shape))
+
+    return Exchange(connection, what, tables, calls, finish, again, after_scaling).run(deadline)
 
 
-def clear(connection: Connection, incarnation: int) -> int:
+def clear(connection: Connection, incarnation: int) -> None:
     deadline, tables = connection.deadline(), table_set(connection, [incarnation])
     requests = Requests(connection, tables, "Clear", [], deadline)
     calls = [requests.to(shard, 64) for shard in range(tables.shards)]
-    return Exchange(connection, f"clear {tables.label}", tables, calls, _count_erased(calls), None).run(
-        deadline
-    )
+
+    def after_scaling(changes: str) -> Callable[[], None]:
+        if all(call.reply is not None for call in calls):
+            return lambda: None
+        # A new shard cannot clear only some of its ids.
+        return partial(sequel, partial(clear, connection, incarnation), changes)
+
+    what = f"clear {tables.label}"
+    Exchange(connection, what, tables, calls, lambda: None, None, after_scaling).run(deadline)

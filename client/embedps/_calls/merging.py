@@ -1,6 +1,7 @@
 """Summing many terms of a gradient into few, so that a push of them does just what it would have done."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -9,10 +10,13 @@ from embedps._calls.gradient import Term
 from embedps._calls.planning import shards_with
 from embedps._calls.push import routed
 from embedps._calls.requests import Requests, lengths_column, spread
+from embedps._calls.rerouting import rerouted
 from embedps._calls.table_set import table_set
-from embedps._core.errors import Error
+from embedps._core.errors import Error, Unavailable
 from embedps._core.jit import Ints, Mask
 from embedps._transport.connection import Connection
+from embedps._transport.link import SCALED
+from embedps._transport.topology import Topology
 from embedps._wire.layout import split
 
 
@@ -25,6 +29,15 @@ def merged(connection: Connection, incarnation: int, terms: Sequence[Term]) -> l
     shape = connection.tables[incarnation].spec.value_shape
     if len(terms) < 2 or any(term.values.shape[1:] != shape for term in terms):
         return list(terms)
+    try:
+        return connection.in_one_epoch(partial(_sums, connection, incarnation, terms))
+    except Error:
+        # The push will say so if it matters. A shard that knows no fences here refuses a table named twice.
+        return list(terms)
+
+
+def _sums(connection: Connection, incarnation: int, terms: Sequence[Term], topology: Topology) -> list[Term]:
+    terms = rerouted(terms, connection.tables[incarnation].spec.index_num, len(topology.links))
     # (shards, terms)
     counts = np.stack([term.counts for term in terms], axis=1)  # type: ignore[misc]
     fences = np.stack([term.fences for term in terms], axis=1)  # type: ignore[misc]
@@ -33,18 +46,18 @@ def merged(connection: Connection, incarnation: int, terms: Sequence[Term]) -> l
     oldest = np.where(counts > 0, fences, newest[:, None]).min(axis=1)
     ids = np.concatenate([term.ids for term in terms])
     values = np.concatenate([term.values for term in terms])
-    try:
-        if (oldest == newest).all():
-            return [routed(connection, incarnation, ids, values)._replace(fences=newest)]
+    if (oldest == newest).all():
+        sums = [routed(connection, incarnation, ids, values)._replace(fences=newest)]
+    else:
         live = _unfenced(connection, incarnation, terms, counts, fences)
-        return [
+        sums = [
             routed(connection, incarnation, ids[chosen], values[chosen])._replace(fences=fence)
             for chosen, fence in ((live, newest), (~live, oldest))
             if chosen.any()
         ]
-    except Error:
-        # The push will say so if it matters. A shard that knows no fences here refuses a table named twice.
-        return list(terms)
+    if topology.successor is not None:
+        raise Unavailable(SCALED)
+    return sums
 
 
 def _unfenced(
@@ -52,6 +65,8 @@ def _unfenced(
 ) -> Mask:
     """For each id of each term, whether its gradient would be applied now."""
     deadline, tables = connection.deadline(), table_set(connection, [incarnation] * len(terms))
+    if tables.shards != len(counts):
+        raise Unavailable(SCALED)
     ids = [spread(term.ids, own) for term, own in zip(terms, counts.T.tolist(), strict=True)]
     requests = Requests(connection, tables, "Contains", [lengths_column(counts), ids], deadline)
     totals = counts.sum(axis=1).tolist()

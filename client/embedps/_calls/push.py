@@ -1,6 +1,6 @@
 """Pushing gradients: a lookup's, or sparse ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from embedps._calls.backward import Backward
 from embedps._calls.blocks import Blocks
 from embedps._calls.exchange import Exchange, KeepRest
+from embedps._calls.failures import sequel
 from embedps._calls.gradient import SparseGradient, Term
 from embedps._calls.planning import shards_with
 from embedps._calls.requests import Requests, lengths_column, spread
+from embedps._calls.rerouting import rerouted, unapplied_terms
 from embedps._calls.routing import route
 from embedps._calls.specs import refuse_unless_outdated
 from embedps._calls.table_set import Origin, TableSet, table_set
@@ -21,6 +23,7 @@ from embedps._core.errors import InvalidArgument
 from embedps._core.jit import Floats, Ints
 from embedps._core.limits import check_call_size
 from embedps._transport.connection import Connection
+from embedps._transport.shard_call import ShardCall
 from embedps._wire.precision import ROW_DTYPES, all_finite, narrow
 
 # Learning rates for one push, by incarnation.
@@ -76,6 +79,9 @@ def push_backward(connection: Connection, backward: Backward, rates: Rates) -> P
         return push_backward(connection, backward, rates)
 
     try:
+        if len(counts) != tables.shards:
+            keys = fetched.tables.incarnations
+            return push_sparse(connection, {keys[at]: each for at, each in backward.sparse().items()}, rates)
         return _push(connection, tables, counts, fetched.fences[:, chosen], pieces, rates, again)
     except InvalidArgument:
         # If a gradient was not finite, name its feature.
@@ -109,6 +115,13 @@ def push_sparse(
                 terms[position] = key, routed(connection, key, term.ids, term.values)
     except InvalidArgument as refusal:
         return refuse_unless_outdated(connection, tables, refusal, again)
+    if any(len(term.counts) != tables.shards for _, term in terms):  # type: ignore[arg-type]
+        anew = [
+            (key, piece)
+            for (key, term), spec in zip(terms, tables.specs, strict=True)
+            for piece in rerouted([term], spec.index_num, tables.shards)
+        ]
+        return push_sparse(connection, _by_table(anew), rates, keep_rest, begun, owned)
     counts = np.array([term.counts for _, term in terms]).T
     fences = np.array([term.fences for _, term in terms]).T
 
@@ -117,6 +130,13 @@ def push_sparse(
         return [_Piece(term.ids, term.values.ravel(), ids, values, owned) for (_, term), ids, values in sizes]
 
     return _push(connection, tables, counts, fences, pieces, rates, again, keep_rest, begun, not owned)
+
+
+def _by_table(terms: Iterable[tuple[int, Term]]) -> dict[int, SparseGradient]:
+    gradients: dict[int, SparseGradient] = {}
+    for key, term in terms:
+        gradients.setdefault(key, SparseGradient._of(None, []))._terms.append(term)
+    return gradients
 
 
 def routed(connection: Connection, incarnation: int, ids: Ints, values: Floats) -> Term:
@@ -182,12 +202,32 @@ def _push(
         if begun:
             request.begun = True
 
-    def finish() -> PushResult:
-        return PushResult(
-            sum([int(call.reply_columns["applied"][0]) for call in calls]),
-            sum([int(call.reply_columns["stale"][0]) for call in calls]),
-        )
+    def after_scaling(changes: str) -> Callable[[], PushResult]:
+        answered, left = ([call for call in calls if (call.reply is None) == side] for side in (False, True))
+        done = _result(answered)
+        if not left:
+            return lambda: done
 
-    return Exchange(connection, what, tables, calls, finish, again, keep_rest=keep_rest, borrows=borrows).run(
-        deadline
+        def whole(rest: Callable[[], PushResult]) -> Callable[[], PushResult]:
+            return partial(
+                sequel,
+                rest,
+                changes,
+                lambda more: PushResult(done.applied + more.applied, done.stale + more.stale),
+            )
+
+        unapplied = _by_table(zip(tables.incarnations, unapplied_terms(tables, left), strict=True))
+        keep = None if keep_rest is None else lambda rest: keep_rest(whole(rest))
+        return whole(partial(push_sparse, connection, unapplied, rates, keep, begun or bool(answered), True))
+
+    finish = partial(_result, calls)
+    return Exchange(
+        connection, what, tables, calls, finish, again, after_scaling, keep_rest=keep_rest, borrows=borrows
+    ).run(deadline)
+
+
+def _result(answered: Sequence[ShardCall]) -> PushResult:
+    return PushResult(
+        sum([int(call.reply_columns["applied"][0]) for call in answered]),
+        sum([int(call.reply_columns["stale"][0]) for call in answered]),
     )

@@ -72,7 +72,8 @@ class Requests:
     ) -> None:
         if method not in _READS:
             connection.before_change(f"{method.lower()} in {tables.label}")
-        self._links, self._method, self._columns, self._deadline = connection.links, method, columns, deadline
+        self._links = connection.topologies[tables.epoch].links
+        self._method, self._columns, self._deadline = method, columns, deadline
         self._layouts, self._heads = getattr(tables.layouts, method.lower()), tables.heads
 
     def to(self, shard: int, reply_bytes: int, changes: bool = True) -> ShardCall:

@@ -1,27 +1,40 @@
 """Asking the shards whether rows will fit, before any is written."""
 
+from functools import partial
+
 import grpc
 
 from embedps._calls.failures import before_changes, raise_failures
 from embedps._calls.specs import refresh_specs
-from embedps._core.errors import CapacityExceeded, SpecChanged
+from embedps._core.errors import CapacityExceeded, SpecChanged, Unavailable
 from embedps._core.jit import Ints
 from embedps._transport.connection import Connection
-from embedps._transport.link import Link
+from embedps._transport.link import SCALED, Link
 from embedps._transport.retry import until
+from embedps._transport.topology import Topology
 from embedps.v1.shard_pb2 import CheckRoomRequest
 
 
 def check_room(connection: Connection, incarnation: int, leaving: Ints, arriving: Ints, what: str) -> None:
     """Raise `CapacityExceeded` unless each shard can take its `arriving` rows once its `leaving` are gone.
 
-    Nothing is set aside: other calls may take the room first.
+    Nothing is set aside: other calls may take the room first. If the number of shards is another by now,
+    it raises `Unavailable`, and the caller must count again.
     """
-    deadline, topology = connection.deadline(), connection.open()
+    connection.in_one_epoch(partial(_check_room, connection, incarnation, leaving, arriving, what))
+
+
+def _check_room(
+    connection: Connection, incarnation: int, leaving: Ints, arriving: Ints, what: str, topology: Topology
+) -> None:
+    if len(arriving) != len(topology.links):
+        raise Unavailable(f"{what}: {SCALED}; nothing was changed")
+    deadline = connection.deadline()
 
     def ask(link: Link) -> None:
         request = CheckRoomRequest(
             cluster=topology.cluster,
+            epoch=topology.epoch,
             table=incarnation,
             leaving=int(leaving[link.index]),
             arriving=int(arriving[link.index]),
@@ -40,7 +53,7 @@ def check_room(connection: Connection, incarnation: int, leaving: Ints, arriving
             try:
                 return until(deadline, link.where, attempt, topology.relocate)
             except SpecChanged:
-                refresh_specs(connection, link, [incarnation], deadline)
+                refresh_specs(connection, topology, link.index, [incarnation], deadline)
 
     answers = connection.at_once(ask, topology.links)
     try:

@@ -139,6 +139,24 @@ class Routes:
         """Cut an array that lines up with `ids`."""
         return split(column, map(sum, self.counts.tolist()))
 
+    def by_table(self) -> list[Ints]:
+        """Where each table's ids are in `ids`."""
+        tables = self._cells() % self.counts.shape[1]
+        return split(np.argsort(tables, kind="stable"), self.counts.sum(axis=0).tolist())
+
+    def _cells(self) -> Ints:
+        return np.repeat(np.arange(self.counts.size), self.counts.reshape(-1))
+
+    def deferring(self, deferred: Mask) -> tuple["Routes", Ints]:
+        """With these ids behind the other graded ones of their run; and how many those others are."""
+        cells, runs = self._cells(), self.counts.reshape(-1)
+        ends = np.cumsum(runs) - runs + self.graded.reshape(-1)
+        leads = (np.arange(len(cells)) < ends[cells]) & ~deferred
+        order = np.lexsort((~leads, cells))
+        moved = np.append(np.argsort(order), -1).astype(np.int32)
+        leading = np.bincount(cells[leads], minlength=runs.size).reshape(self.counts.shape)
+        return Routes(self.ids[order], self.counts, self.graded, moved[self.where]), leading
+
     def reached_by(self, spans: Sequence[slice]) -> Mask:
         """Which of `ids` were given within these spans."""
         # Padding marks the spare last entry.
@@ -149,8 +167,7 @@ class Routes:
 
     def only(self, kept: Mask) -> "Routes":
         """Without the ids that `kept` leaves out: `where` treats them as padding."""
-        cells = np.repeat(np.arange(self.counts.size), self.counts.reshape(-1))
-        counts = np.bincount(cells[kept], minlength=self.counts.size).reshape(self.counts.shape)
+        counts = np.bincount(self._cells()[kept], minlength=self.counts.size).reshape(self.counts.shape)
         renumbered = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1).astype(np.int32)
         return Routes(self.ids[kept], counts, counts, renumbered[self.where])
 

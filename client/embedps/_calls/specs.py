@@ -6,18 +6,18 @@ from typing import TypeVar
 from embedps._calls.table_set import TableSet, table_set
 from embedps._core.errors import DataLoss, NotFound, Unavailable
 from embedps._transport.connection import Connection
-from embedps._transport.link import Link
 from embedps._transport.retry import Deadline, until
+from embedps._transport.topology import Topology
 from embedps.v1.shard_pb2 import TableStatus
 
 T = TypeVar("T")
 
 
 def refresh_specs(
-    connection: Connection, link: Link, incarnations: Iterable[int], deadline: Deadline
+    connection: Connection, topology: Topology, shard: int, incarnations: Iterable[int], deadline: Deadline
 ) -> list[TableStatus]:
     """Read tables from a shard, not the coordinator, which training must be able to do without."""
-    keys = sorted(set(incarnations))
+    link, keys = topology.links[shard], sorted(set(incarnations))
 
     def attempt(timeout: float) -> list[TableStatus]:
         status = link.status(timeout, keys)
@@ -34,18 +34,19 @@ def refresh_specs(
             connection.tables.learn(table.info)
         return list(status.tables)
 
-    topology = connection.open()
     return topology.watched(until, deadline, link.where, attempt, topology.relocate)
 
 
 def refuse_unless_outdated(
     connection: Connection, tables: TableSet, error: Exception, again: Callable[[], T]
 ) -> T:
-    """Raise an error that follows from the specs, unless another client has changed them."""
+    """Raise an error that follows from the specs and the number of shards, unless those have changed."""
+    keys, deadline = tables.incarnations, connection.deadline()
     try:
-        refresh_specs(connection, connection.links[0], tables.incarnations, connection.deadline())
+        connection.in_one_epoch(lambda topology: refresh_specs(connection, topology, 0, keys, deadline))
     except Unavailable:
         raise error from None
-    if table_set(connection, tables.incarnations).versions == tables.versions:
+    latest = table_set(connection, keys)
+    if (latest.epoch, latest.versions) == (tables.epoch, tables.versions):
         raise error
     return again()

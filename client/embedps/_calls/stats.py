@@ -1,11 +1,13 @@
 """A table's counters."""
 
 from dataclasses import dataclass, field, fields
+from functools import partial
 
 from embedps._calls.failures import raise_failures
 from embedps._calls.specs import refresh_specs
 from embedps._core.errors import Error
 from embedps._transport.connection import Connection
+from embedps._transport.topology import Topology
 from embedps.v1.shard_pb2 import TableStatus
 
 
@@ -38,9 +40,14 @@ class TableStats(ShardStats):
 
 
 def table_stats(connection: Connection, incarnation: int) -> TableStats:
-    deadline, links = connection.deadline(), connection.links
+    return connection.in_one_epoch(partial(_stats, connection, incarnation))
+
+
+def _stats(connection: Connection, incarnation: int, topology: Topology) -> TableStats:
+    deadline = connection.deadline()
     answers = connection.at_once(
-        lambda link: refresh_specs(connection, link, [incarnation], deadline)[0], links
+        lambda link: refresh_specs(connection, topology, link.index, [incarnation], deadline)[0],
+        topology.links,
     )
     raise_failures(
         f"stats of table {connection.tables[incarnation].spec.name!r}",

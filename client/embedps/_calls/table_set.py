@@ -33,7 +33,7 @@ class TableSet:
             raise InvalidArgument(
                 f"a call has at most {MAX_LISTS_PER_CALL:,} tables or terms, got {len(tables):,}"
             )
-        self.shards, self.versions = shards, tables
+        self.epoch, self.shards, self.versions = epoch, shards, tables
         self.origins = [Origin(cluster, table.incarnation, table.spec.name) for table in tables]
         self.incarnations = [table.incarnation for table in tables]
         self.specs = specs = [table.spec for table in tables]

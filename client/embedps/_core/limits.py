@@ -11,6 +11,7 @@ MAX_ROW_WIDTH = 65_536
 MAX_HOTTEST = 1_000_000
 MAX_ROW_AXES = 8
 MAX_TABLES = 1024
+MAX_SHARDS, MAX_REPLICAS = 1024, 5
 # Lists of ids in one request: one per table, or per term of a sum of gradients.
 MAX_LISTS_PER_CALL = 16_384
 MAX_NAME_BYTES = 128

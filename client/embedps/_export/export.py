@@ -10,6 +10,7 @@ import numpy as np
 
 from embedps._calls.exchange import Exchange
 from embedps._calls.requests import Requests, spread
+from embedps._calls.stats import table_stats
 from embedps._calls.table_set import table_set
 from embedps._core import packed_rows
 from embedps._core.errors import CursorExpired, InvalidArgument, Unavailable
@@ -28,10 +29,11 @@ T = TypeVar("T")
 _Take = Callable[[Ints, Floats, Ints], T]
 # The same to keep, with packed rows.
 _Page = tuple[Ints, Floats, Ints]
+_FIRST_EPOCH = 1
 
 
 class _Interrupted(Exception):
-    """A shard restarted or moved its rows, so pages that follow would not line up with those before."""
+    """Pages that follow would not line up with those before. Its arguments are why, and on which shards."""
 
 
 class _Export:
@@ -39,9 +41,10 @@ class _Export:
         self, connection: Connection, incarnation: int, since: str | None, ids_only: bool = False
     ) -> None:
         self._connection, self._incarnation, self._ids_only = connection, incarnation, ids_only
-        shards = len(connection.links)
         late_pushes.confirm(connection.cluster)
-        self._owner = (default_seed(self.spec.name), connection.cluster or 0, incarnation)
+        topology = connection.open()
+        self._owner = (default_seed(self.spec.name), topology.cluster, incarnation)
+        self._epoch, shards = topology.epoch, len(topology.links)
         self._since = [[]] * shards if since is None else self._read_cursor(since, shards)
         self._given_since = since
         self._scans: list[Scan | None] = [None] * shards
@@ -60,8 +63,19 @@ class _Export:
                 f"{what}: the cursor is from an earlier table of this name; take a full export"
             )
         if len(numbers) != 2 * shards:
+            # Another client may have heard of a scaling before this one.
+            table_stats(self._connection, self._incarnation)
+            self._check_epoch(self._connection.open().epoch)
+            if numbers and self._epoch != _FIRST_EPOCH:
+                raise CursorExpired(
+                    f"{what}: the cursor is from before the cluster was scaled; take a full export"
+                )
             raise InvalidArgument(f"{what}: since: the cursor is cut short")
         return [list(numbers[2 * shard : 2 * shard + 2]) for shard in range(shards)]
+
+    def _check_epoch(self, latest: int) -> None:
+        if latest != self._epoch:
+            raise _Interrupted("the cluster was scaled", ())
 
     def cursor(self) -> str:
         numbers = [number for scan in self._scans if scan is not None for number in scan.cursor]
@@ -85,6 +99,7 @@ class _Export:
     def _round(self, shards: list[int], take: _Take[T]) -> list[T]:
         connection = self._connection
         deadline, tables = connection.deadline(), table_set(connection, [self._incarnation])
+        self._check_epoch(tables.epoch)
         since = spread(np.fromiter(chain(*self._since), np.int64), map(len, self._since))
         requests = Requests(connection, tables, "Export", [[since]], deadline)
         calls = [
@@ -98,13 +113,16 @@ class _Export:
         def finish() -> list[T]:
             for call in calls:
                 if call.reply.scan.stage == Scan.INTERRUPTED:
-                    raise _Interrupted(call.link.index)
+                    shard = call.link.index
+                    raise _Interrupted(
+                        f"shard {shard} restarted or failed over, or the table shrank", (shard,)
+                    )
                 self._scans[call.link.index] = call.reply.scan
             pages = [call.reply_columns for call in calls if any(map(len, call.reply_columns.values()))]
             return [take(page["ids"], page["values"], page["erased"]) for page in pages]
 
-        again = partial(self._round, shards, take)
-        return Exchange(connection, f"export of {tables.label}", tables, calls, finish, again).run(deadline)
+        what, again = f"export of {tables.label}", partial(self._round, shards, take)
+        return Exchange(connection, what, tables, calls, finish, again, lambda _: again).run(deadline)
 
     def copies(self, dtype: str) -> _Take[_Page]:
         def take(ids: Ints, values: Floats, erased: Ints) -> _Page:
@@ -128,33 +146,43 @@ class _Export:
 def export_chunks(
     connection: Connection, incarnation: int, since: str | None, dtype: str, finished: Callable[[str], None]
 ) -> Iterator[Rows]:
-    export, name = _Export(connection, incarnation, since), secrets.token_hex(8)
+    name = secrets.token_hex(8)
 
-    def as_chunk(page: _Page, number: int, **attributes: Any) -> Rows:
+    def begin() -> _Export:
+        try:
+            return _restarting(partial(_Export, connection, incarnation, since))
+        except Unavailable as error:
+            raise Unavailable(str(error), error.shards) from None
+
+    def as_chunk(export: _Export, page: _Page, number: int, **attributes: Any) -> Rows:
         chunk = Chunk(name, number, export.cursor())
         return export.as_rows(*page, dtype, continues=number > 0, chunk=chunk, **attributes)
 
-    def chunks() -> Iterator[Rows]:
+    def chunks(export: _Export) -> Iterator[Rows]:
         number = 0
         try:
             for page in export.pages(export.copies(dtype)):
-                yield as_chunk(page, number)
+                yield as_chunk(export, page, number)
                 number += 1
         except _Interrupted as interruption:
-            (shard,) = interruption.args
-            why = f"shard {shard} restarted or failed over, or the table shrank"
-            message = f"export of table {export.spec.name!r}: {why}; export again"
-            raise Unavailable(message, (shard,)) from None
+            why, shards = interruption.args
+            if number:
+                raise Unavailable(
+                    f"export of table {export.spec.name!r}: {why}; export again", shards
+                ) from None
         except Unavailable as error:
             raise Unavailable(str(error), error.shards) from None
-        finished(export.cursor())
-        yield as_chunk(export.nothing(dtype), number, cursor=export.cursor())
+        else:
+            finished(export.cursor())
+            yield as_chunk(export, export.nothing(dtype), number, cursor=export.cursor())
+            return
+        yield from chunks(begin())
 
-    return chunks()
+    return chunks(begin())
 
 
 def _restarting(whole: Callable[[], T]) -> T:
-    """Nothing has been handed out yet, so a shard's restart need not be seen."""
+    """Nothing has been handed out yet, so a shard's restart or a scaling need not be seen."""
     while True:
         try:
             return whole()

@@ -20,6 +20,7 @@ from embedps._export.export import export_ids
 from embedps._export.imports import Arrival, warn_caller
 from embedps._export.rows import Rows
 from embedps._transport.connection import Connection
+from embedps._transport.link import SCALED
 from embedps._wire.precision import all_finite, check_fits
 
 _PIECE_BYTES = 16 << 20
@@ -60,7 +61,8 @@ def _checked_steps(
     connection: Connection, incarnation: int, rows: Rows, replace: bool, arrival: Arrival
 ) -> list[Callable[[], object]]:
     """The erasures and puts to make, if all the rows are sound and fit."""
-    resident = np.array([shard.rows for shard in table_stats(connection, incarnation).shards])
+    # For the latest spec.
+    table_stats(connection, incarnation)
     tables = table_set(connection, [incarnation])
     spec, what = tables.specs[0], f"update of {tables.label}"
     arrival.check(warn_caller)
@@ -72,18 +74,7 @@ def _checked_steps(
         check_id_range(each, *spec._id_range, what)
     erased = np.unique(export_ids(connection, incarnation) if replace else rows.erased)
     erased = erased[~rows.contains(erased)]
-
-    def per_shard(these: Ints, present: bool) -> Ints:
-        placement, total = Placement.of(spec.index_num, tables.shards), np.zeros(tables.shards, np.int64)
-        for piece in _pieces(len(these), 8):
-            chosen = these[piece][mapping.contains(connection, incarnation, these[piece]) == present]
-            total += np.bincount(placement.owners(chosen), minlength=tables.shards)
-        return total
-
-    leaving, arriving = per_shard(erased, present=True), per_shard(rows.get_keys(), present=False)
-    if error := over_capacity(tables, "update", (resident - leaving + arriving)[:, None]):
-        raise error
-    check_room(connection, incarnation, leaving, arriving, what)
+    connection.in_one_epoch(lambda _: _check_fit(connection, incarnation, erased, rows.get_keys(), what))
     return [
         *(
             partial(mapping.erase, connection, incarnation, erased[piece])
@@ -94,6 +85,26 @@ def _checked_steps(
             for piece in _pieces(len(ids), 8 + 4 * spec._width)
         ),
     ]
+
+
+def _check_fit(connection: Connection, incarnation: int, erased: Ints, ids: Ints, what: str) -> None:
+    tables = table_set(connection, [incarnation])
+    resident = np.array([shard.rows for shard in table_stats(connection, incarnation).shards])
+    if len(resident) != tables.shards:
+        raise Unavailable(SCALED)
+    placement = Placement.of(tables.specs[0].index_num, tables.shards)
+
+    def per_shard(these: Ints, present: bool) -> Ints:
+        total = np.zeros(tables.shards, np.int64)
+        for piece in _pieces(len(these), 8):
+            chosen = these[piece][mapping.contains(connection, incarnation, these[piece]) == present]
+            total += np.bincount(placement.owners(chosen), minlength=tables.shards)
+        return total
+
+    leaving, arriving = per_shard(erased, present=True), per_shard(ids, present=False)
+    if error := over_capacity(tables, "update", (resident - leaving + arriving)[:, None]):
+        raise error
+    check_room(connection, incarnation, leaving, arriving, what)
 
 
 def _check_finite(ids: Ints, values: Floats, what: str) -> None:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -17,8 +18,8 @@ from embedps._transport.retry import Deadline, until
 from embedps._transport.runtime import Runtime
 from embedps._transport.settings import Settings
 from embedps._transport.table_versions import TableVersion, TableVersions
-from embedps._transport.topology import Topology
-from embedps.v1.coordinator_pb2 import GetClusterRequest, Operation
+from embedps._transport.topology import GET_CLUSTER, Topology
+from embedps.v1.coordinator_pb2 import Cluster, Operation
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -43,6 +44,8 @@ class Connection:
         self._opening = threading.RLock()
         self._coordinator: CoordinatorLink | None = None
         self._topology: Topology | None = None
+        # Each that `open` has returned, for calls that were planned under it.
+        self.topologies: dict[int, Topology] = {}
         self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,24 +55,45 @@ class Connection:
         return self
 
     def open(self) -> Topology:
-        """Raises if this process cannot make calls, or no longer."""
+        """The latest that is known. Raises if this process cannot make calls, or no longer."""
         forks.claim_grpc()
         if self._closed:
             raise Error(_CLOSED)
-        return self._topology or under_lock(self._opening, self._discover_once)
+        if (topology := self._topology) is not None and topology.successor is None:
+            return topology
+        return under_lock(self._opening, self._advance)
 
-    def _discover_once(self) -> Topology:
-        self._topology = self._topology or self._discover()
-        return self._topology
+    def _advance(self) -> Topology:
+        topology = self._topology or self._discover()
+        while topology.successor is not None:
+            topology = topology.successor
+        self.topologies[topology.epoch] = self._topology = topology
+        return topology
 
     def _discover(self) -> Topology:
         settings = self.settings
         coordinator = self._coordinator = self._coordinator or CoordinatorLink(settings, self._runtime)
-        cluster = coordinator.ask("GetCluster", GetClusterRequest(), self.deadline())
+        cluster = coordinator.ask("GetCluster", GET_CLUSTER, self.deadline())
         if self.cluster not in (None, cluster.id):
             raise NotFound(f"{settings.address} is now another cluster than the one this copy was made for")
         self.cluster = cluster.id
         return Topology(cluster, coordinator, settings, self._runtime)
+
+    def in_one_epoch(self, work: Callable[[Topology], T]) -> T:
+        """For work that may be done twice: if it fails and the cluster has been scaled, it starts again."""
+        while True:
+            topology = self.open()
+            try:
+                return work(topology)
+            except Error:
+                if topology.successor is None:
+                    raise
+
+    def get_cluster(self, deadline: Deadline | None = None) -> Cluster:
+        """As the coordinator has it now, and calls go there from now on."""
+        cluster = self.ask("GetCluster", GET_CLUSTER, deadline)
+        self.open().follow(cluster)
+        return cluster
 
     @property
     def links(self) -> list[Link]:
@@ -87,10 +111,12 @@ class Connection:
         put_off.finish()
 
     def explained(self, error: Error) -> Error:
-        """A shard without tables cannot tell a client of another cluster from a loss of its own rows."""
+        """A shard without tables cannot tell a loss of its rows from a client of another cluster or epoch."""
         if isinstance(error, DataLoss):
             with suppress(grpc.RpcError):
-                if self.open().coordinator.send("GetCluster", GetClusterRequest(), 1.0).id != self.cluster:
+                topology = self.open()
+                topology.follow(cluster := topology.coordinator.send("GetCluster", GET_CLUSTER, 1.0))
+                if cluster.id != self.cluster:
                     return NotFound(f"{self.settings.address} is now another cluster; connect again")
         return error
 
@@ -106,26 +132,34 @@ class Connection:
         except Unavailable as error:
             raise Unavailable(str(error), resume=lambda: self.ask(method, request)) from None
 
-    def change(self, method: str, request: Any, finish: Callable[[Operation], T]) -> T:
+    def change(
+        self,
+        method: str,
+        request: Any,
+        finish: Callable[[Operation], T],
+        on_progress: Callable[[Operation], None] | None = None,
+    ) -> T:
         """A change by the coordinator. The timeout counts the time without progress."""
         topology = self.open()
         self.before_change(method)
         (late_pushes.confirm if method in _SAVING else late_pushes.wait)(self.cluster)
         try:
-            done = topology.coordinator.change(method, request, topology.cluster)
+            done = topology.coordinator.change(method, request, topology.cluster, on_progress)
         except Unavailable as error:
             silent = {} if isinstance(error, StorageUnavailable) else self._silent_shards()
             causes = [str(cause) for index, cause in silent.items() if f"shard {index} " not in str(error)]
-            raise Unavailable(
-                "; ".join([str(error), *causes]), tuple(silent), lambda: self.change(method, request, finish)
-            ) from None
+            resume = partial(self.change, method, request, finish, on_progress)
+            raise Unavailable("; ".join([str(error), *causes]), tuple(silent), resume) from None
         return finish(done)
 
     def _silent_shards(self) -> dict[int, Error]:
         """The coordinator may not have said yet whom it is waiting for."""
         deadline = self.deadline(min(self.settings.timeout / 4, 1.0))
-        answers = self.at_once(lambda link: until(deadline, link.where, link.status), self.links)
-        return {index: answer for index, answer in enumerate(answers) if isinstance(answer, Error)}
+        while True:
+            topology = self.open()
+            answers = self.at_once(partial(_ping, deadline, topology), topology.links)
+            if topology.successor is None:
+                return {index: answer for index, answer in enumerate(answers) if isinstance(answer, Error)}
 
     def at_once(self, work: Callable[[Item], T], items: Sequence[Item]) -> list[T | Error]:
         """`work` on all the items at the same time. Errors are returned."""
@@ -134,6 +168,8 @@ class Connection:
             try:
                 return work(item)
             except Error as error:
+                if topology is not None and isinstance(error, Unavailable):
+                    topology.refresh_soon()
                 # Its traceback would tie the call's buffers up in a reference cycle.
                 return self.explained(error.with_traceback(None))
             except ValueError:
@@ -171,3 +207,7 @@ class Connection:
             for opened in (self._topology, self._coordinator):
                 if opened is not None:
                     opened.close()
+
+
+def _ping(deadline: Deadline, topology: Topology, link: Link) -> None:
+    until(deadline, link.where, link.status, topology.relocate)

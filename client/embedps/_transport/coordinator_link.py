@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -82,7 +83,13 @@ class CoordinatorLink:
     def ask(self, method: str, request: Any, deadline: Deadline) -> Any:
         return until(deadline, self.where, lambda timeout: self.send(method, request, timeout))
 
-    def change(self, method: str, request: Any, cluster: int) -> coordinator_pb2.Operation:
+    def change(
+        self,
+        method: str,
+        request: Any,
+        cluster: int,
+        on_progress: Callable[[coordinator_pb2.Operation], None] | None = None,
+    ) -> coordinator_pb2.Operation:
         """Ask until it is done, or has made no progress for the timeout. The same request resumes it."""
         clock, timeout, attempt = self._runtime.clock, self._settings.timeout, request.attempt
         attempt.id = attempt.id or self._runtime.random.randbytes(16).hex()
@@ -103,11 +110,16 @@ class CoordinatorLink:
 
         try:
             while not (operation := until(deadline, self.where, ask_once)).done:
+                if on_progress is not None:
+                    on_progress(operation)
                 # Work that starts again after it failed is no progress.
                 if operation.progress != progress and not failed:
                     deadline = deadline if progress is None else Deadline(clock, timeout)
                     progress = operation.progress
                 if deadline.left() < 0:
+                    if operation.HasField("scaling"):
+                        scaling = operation.scaling
+                        problem += f"; a scaling is {scaling.phase}: {scaling.problem}".removesuffix(": ")
                     break
             else:
                 return operation

@@ -22,13 +22,14 @@ from embedps._wire.sockets import SocketFailure
 from embedps.v1 import shard_pb2, shard_pb2_grpc
 
 _SERVICE = shard_pb2.DESCRIPTOR.services_by_name["Shard"]
+SCALED = "the cluster was scaled meanwhile"
 
 
 class Link:
-    def __init__(self, index: int, address: str, settings: Settings, runtime: Runtime) -> None:
+    def __init__(self, index: int, epoch: int, address: str, settings: Settings, runtime: Runtime) -> None:
         self.index, self._threads, self._open_channel = index, runtime.threads, runtime.open_channel
         self._renewal = Renewal(runtime.clock)
-        self._closed = False
+        self._epoch, self._closed, self._superseded = epoch, False, False
         self._ca_file, self._metadata = settings.ca_file, call_metadata(settings.token)
         self.session: Session | None = None
         self._session_lock = threading.RLock()
@@ -82,22 +83,27 @@ class Link:
         return self._threads.uninterrupted(self._attempt, call, request, timeout, self._metadata)
 
     def _attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        if self._superseded:
+            raise SocketFailure(grpc.StatusCode.UNAVAILABLE, SCALED, refusal=True)
         try:
             return call(*arguments)
         except grpc.RpcError as failure:
             if not self._closed and self._renewal.is_due(failure):
                 with self._connecting:
-                    self._open_channel_to(self.address)
+                    if not self._closed:
+                        self._open_channel_to(self.address)
             raise
         except ValueError as error:
-            if self._closed or isinstance(error, Error):
+            if (self._closed and not self._superseded) or isinstance(error, Error):
                 raise
-            # What gRPC raises on a channel that `move_to` has just closed.
+            # What gRPC raises on a channel that `move_to` or `supersede` has just closed.
             raise SocketFailure(grpc.StatusCode.UNAVAILABLE, str(error)) from None
 
     def current_session(self, cluster: int, timeout: float) -> Session:
         while (session := self.session) is None:
-            reply = self.ask("Register", shard_pb2.RegisterRequest(cluster=cluster), timeout)
+            reply = self.ask(
+                "Register", shard_pb2.RegisterRequest(cluster=cluster, epoch=self._epoch), timeout
+            )
             # Of threads that get here together the first wins: only calls of one session are ordered.
             under_lock(self._session_lock, self._replace_session, None, Session(reply.session))
         return session
@@ -110,7 +116,7 @@ class Link:
             self.session = new
 
     def status(self, timeout: float, tables: list[int] | None = None) -> shard_pb2.ShardStatus:
-        return self.ask("GetStatus", shard_pb2.GetStatusRequest(tables=tables), timeout)
+        return self.ask("GetStatus", shard_pb2.GetStatusRequest(tables=tables, epoch=self._epoch), timeout)
 
     def _open_segment(self, size: int, timeout: float) -> shard_pb2.OpenSegmentReply:
         return traffic.run(self.ask, "OpenSegment", shard_pb2.OpenSegmentRequest(size=size), timeout)
@@ -118,8 +124,15 @@ class Link:
     def _open_socket(self, timeout: float) -> shard_pb2.OpenSocketReply:
         return traffic.run(self.ask, "OpenSocket", shard_pb2.OpenSocketRequest(), timeout)
 
+    def supersede(self) -> None:
+        """Other shards have its rows. Attempts that wait fail, and later ones are refused here."""
+        self._superseded = True
+        self.close()
+
     def close(self) -> None:
         under_lock(self._connecting, setattr, self, "_closed", True)
+        if self.segments is not None:
+            self.segments.is_closed = True
         self._hang_up(self._channel, self.sockets)
 
     def _hang_up(self, channel: grpc.Channel, sockets: SocketPool | None) -> None:

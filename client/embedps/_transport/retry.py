@@ -11,7 +11,7 @@ from embedps._wire.grpc_errors import error_from
 
 T = TypeVar("T")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 # An attempt gets at least this long, however short the timeout: then it is the only one.
 _LEAST_ATTEMPT = 2.0
 

@@ -67,7 +67,7 @@ class SegmentPool:
     def __init__(self, ask: Callable[[int, float], OpenSegmentReply]) -> None:
         self._ask = ask
         self._idle: list[Segment] = []
-        self._same_host = False
+        self._same_host = self.is_closed = False
         self._not_before = -math.inf
 
     def take(self, data: list[Any], reply_bytes: int, deadline: Deadline) -> Segment | None:
@@ -110,6 +110,8 @@ class SegmentPool:
     def give_back(self, segment: Segment) -> None:
         if len(self._idle) < _MOST_IDLE:
             self._idle.append(segment)
+        if self.is_closed:
+            self.reset()
 
     def works(self, deadline: Deadline) -> bool:
         if segment := self._take(1, deadline):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import grpc
+import numpy as np
 
 from embedps._core.clock import Clock
 from embedps._core.errors import Error, OutcomeUnknown, Unavailable
@@ -68,6 +69,11 @@ class ShardCall:
     def copy_data(self) -> None:
         """For data that its owner may change before the last attempt."""
         self._data = [b"".join(self._data)]
+
+    def request_columns(self, layout: Layout) -> Columns:
+        """A copy of the data, as it was sent."""
+        call = self.request.call
+        return layout.read(call.columns, np.frombuffer(b"".join(self._data), np.uint8), len(call.tables))
 
     @property
     def least_seconds(self) -> float:
@@ -176,6 +182,17 @@ class ShardCall:
                 self._session = None
                 raise Unavailable(f"{self.link.where()}: it keeps forgetting this client") from None
         self.maybe_applied |= not refused
+
+    def is_in_doubt(self) -> bool:
+        """After a `send` on a superseded link: whether the shard may have applied it, and not said so."""
+        return self.maybe_applied and self._session is not None and self.reply is None
+
+    def settled(self, outcome: tuple[shard_pb2.Reply, Columns] | None) -> None:
+        """None if it was not applied."""
+        if outcome is None:
+            self.maybe_applied = False
+        else:
+            self.reply_columns, self.reply = outcome[1], outcome[0]
 
     def _close_ticket(self) -> None:
         if (session := self._session) is not None:

@@ -90,6 +90,8 @@ class SocketPool:
     def give_back(self, used: Socket) -> None:
         self._pause = 0.0
         self._idle.append(used)
+        if self._closed:
+            self._idle.clear()
 
     def works(self, timeout: float) -> bool:
         """Not for the main thread."""

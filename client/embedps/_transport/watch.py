@@ -10,8 +10,6 @@ from embedps._transport.runtime import Runtime
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.25
-# While calls are made and all is well, to hear of new standby coordinators.
-_REFRESH_SECONDS = 30.0
 
 
 class _Waiting:
@@ -23,27 +21,24 @@ class Watch:
         self._clock, self._relocate = runtime.clock, weakref.WeakMethod(relocate)
         # When each call began.
         self._waiting: dict[weakref.ref[_Waiting], float] = {}
-        self._is_closed, self._last_call = False, self._clock.monotonic()
+        self._is_closed = False
         runtime.threads.start_watcher(lambda: self._work(runtime.clock))
 
     def over(self, work: Callable[..., T], *arguments: Any) -> T:
         waiting = _Waiting()
         key = weakref.ref(waiting, self._waiting.pop)
         try:
-            self._waiting[key] = self._last_call = self._clock.monotonic()
+            self._waiting[key] = self._clock.monotonic()
             return work(*arguments)
         finally:
             self._waiting.pop(key, None)
             del key
 
     def _work(self, clock: Clock) -> None:
-        looked = self._last_call
         while not self._is_closed and self._relocate() is not None:
             clock.sleep(_LOOK_SECONDS)
             now = clock.monotonic()
-            is_held_up = now - min(self._waiting.copy().values(), default=now) >= _LOOK_SECONDS
-            if is_held_up or self._last_call - looked >= _REFRESH_SECONDS:
-                looked = now
+            if now - min(self._waiting.copy().values(), default=now) >= _LOOK_SECONDS:
                 self._look()
 
     def _look(self) -> None:

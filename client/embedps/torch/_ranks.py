@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from embedps._api.table import Table
 from embedps._calls.gradient import Term
+from embedps._calls.rerouting import rerouted
 from embedps._core.errors import InvalidArgument
 
 # A list of terms for each table.
@@ -40,14 +41,24 @@ class Ranks:
 
     def share_out(self, terms: TermsByTable) -> TermsByTable:
         """All ranks' gradients for the shards that this rank pushes to: every `size`th one."""
-        return _joined(self._exchange([self._pack(terms, rank) for rank in range(self.size)]))
+        shards = [len(table._connection.links) for table in self._tables]
+        while True:
+            alike = [
+                rerouted(own, table.spec.index_num, count)
+                for own, table, count in zip(terms, self._tables, shards, strict=True)
+            ]
+            if by_rank := self._exchange([self._pack(alike, rank) for rank in range(self.size)], shards):
+                return _joined(by_rank)
+            # Not all have heard of a scaling. Any numbers will do, as long as one rank gets all of an id.
+            shards = self._swap([np.array(shards, np.int64)] * self.size, [len(shards)] * self.size).tolist()
+            shards = shards[: len(self._tables)]
 
     def gather_terms(self, terms: TermsByTable) -> list[TermsByTable]:
         """Every rank's gradients."""
         return self._exchange([self._pack(terms, None)] * self.size)
 
     def _pack(self, terms: TermsByTable, rank: int | None) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """The integers are each table's number of terms, then each term's counts, fences and ids."""
+        """The integers are each table's number of terms, then each term's shards, counts, fences and ids."""
         integers, floats = [np.array([len(each) for each in terms], np.int64)], [np.empty(0, np.float32)]
         for term in (term for each in terms for term in each):
             assert term.counts is not None
@@ -56,7 +67,7 @@ class Ranks:
             chosen = shards if rank is None else shards[rank :: self.size]
             stops = np.cumsum(term.counts)
             spans = [slice(stops[shard] - term.counts[shard], stops[shard]) for shard in chosen]
-            integers += [term.counts * np.isin(shards, chosen), term.fences]
+            integers += [np.array([len(shards)]), term.counts * np.isin(shards, chosen), term.fences]
             integers += [term.ids[span] for span in spans]
             floats += [term.values[span].reshape(-1) for span in spans]
         return np.concatenate(integers), np.concatenate(floats)
@@ -65,28 +76,30 @@ class Ranks:
         numbers, integers = np.split(integers, [len(self._tables)])
         result: TermsByTable = []
         for table, number in zip(self._tables, numbers, strict=True):
-            shards = len(table._connection.links)
             result.append([])
             for _ in range(number):
-                counts, fences, integers = np.split(integers, [shards, 2 * shards])
+                shards = integers[0]
+                counts, fences, integers = np.split(integers[1:], [shards, 2 * shards])
                 ids, integers = np.split(integers, [counts.sum()])
                 values, floats = np.split(floats, [len(ids) * table.spec._width])
                 result[-1].append(Term(ids, values.reshape(-1, *table.value_shape), counts, fences))
         return result
 
     def _exchange(
-        self, packed: Sequence[tuple[NDArray[np.int64], NDArray[np.float32]]]
+        self, packed: Sequence[tuple[NDArray[np.int64], NDArray[np.float32]]], shards: Sequence[int] = ()
     ) -> list[TermsByTable]:
-        """Send rank `i` the `i`th, and return what each rank sent here."""
+        """Send rank `i` the `i`th, and return what each rank sent here; nothing if their `shards` differ."""
         origins = [table._origin for table in self._tables]
-        fingerprint = xxhash.xxh64_intdigest(repr(origins).encode()) >> 1
-        headers = [np.array([fingerprint, len(ints), len(floats)], np.int64) for ints, floats in packed]
-        fingerprints, *sizes = self._swap(headers, [3] * self.size).reshape(-1, 3).T
-        if (fingerprints != fingerprint).any():
+        own = [xxhash.xxh64_intdigest(repr(each).encode()) >> 1 for each in (origins, shards)]
+        headers = [np.array([*own, len(ints), len(floats)], np.int64) for ints, floats in packed]
+        of_tables, of_shards, *sizes = self._swap(headers, [4] * self.size).reshape(-1, 4).T
+        if (of_tables != own[0]).any():
             raise InvalidArgument(
                 "SparseOptimizer: expected every rank to have the same tables in one cluster; rank "
                 f"{self.rank} has {[origin.name for origin in origins]}. If they differ, pass sync=False"
             )
+        if (of_shards != own[1]).any():
+            return []
         columns = [
             np.split(self._swap([each[i] for each in packed], size.tolist()), np.cumsum(size)[:-1])
             for i, size in enumerate(sizes)

@@ -3,6 +3,8 @@
 import json
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -11,6 +13,9 @@ from torch import Tensor
 
 from embedps._api.table import Table
 from embedps._core.errors import Error, InvalidArgument
+from embedps._transport.topology import Topology
+from embedps._wire.grpc_errors import error_from
+from embedps.v1.shard_pb2 import TableStatus
 
 _PATIENCE_SECONDS = 0.5
 _UNKNOWN = 2**64 - 1
@@ -28,17 +33,22 @@ def _marks(tables: Mapping[str, Table]) -> dict[str, _Mark]:
     """Dense weights must be saved and loaded while a shard is down, too."""
     connection, keys = next(iter(tables.values()))._connection, [table._key for table in tables.values()]
     restores, lookups = dict.fromkeys(keys, _UNKNOWN), dict.fromkeys(keys, 0)
-    try:
-        for link in connection.links:
-            for status in link.status(_PATIENCE_SECONDS, keys).tables:
-                restores[status.info.incarnation] = status.info.restores
-                lookups[status.info.incarnation] += status.counters.hits + status.counters.misses
-    except (grpc.RpcError, Error):
-        restores = dict.fromkeys(keys, _UNKNOWN)
+    with suppress(Error):
+        for status in connection.in_one_epoch(partial(_statuses, keys)):
+            restores[status.info.incarnation] = status.info.restores
+            lookups[status.info.incarnation] += status.counters.hits + status.counters.misses
     return {
         name: _Mark(connection.cluster or 0, key, restores[key], lookups[key])
         for name, key in zip(tables, keys, strict=True)
     }
+
+
+def _statuses(keys: list[int], topology: Topology) -> list[TableStatus]:
+    try:
+        return [each for link in topology.links for each in link.status(_PATIENCE_SECONDS, keys).tables]
+    except grpc.RpcError as failure:
+        topology.look()
+        raise error_from(failure, "a shard") from None
 
 
 def state_of(tables: Mapping[str, Table]) -> Tensor:

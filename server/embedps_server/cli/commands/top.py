@@ -61,7 +61,9 @@ def _frames(client: "embedps.Client", interval: float) -> Iterator[Frame]:
         if after.coordinator.pid:
             with contextlib.suppress(embedps.Unavailable):
                 specs = {table.name: table.spec for table in client.tables()}
-        yield {"time": datetime.now(UTC).isoformat(), **between(before, after, now - then, specs)}
+        # No rates span a scaling.
+        if len(before.shards) == len(after.shards):
+            yield {"time": datetime.now(UTC).isoformat(), **between(before, after, now - then, specs)}
         before, then = after, now
 
 

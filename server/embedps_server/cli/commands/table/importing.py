@@ -14,6 +14,7 @@ from embedps._calls.room import check_room
 from embedps._core.jit import Ints
 from embedps._core.placement import Placement
 from embedps._export.imports import Arrival
+from embedps._transport.link import SCALED
 from embedps_server.cli.output import display, printer
 from embedps_server.readers import arrays, word_source
 from embedps_server.readers.array_source import ArraySource
@@ -144,6 +145,8 @@ class Import:
 
 def _check_room(table: embedps.Table, job: Import, cluster: embedps.ClusterStatus) -> None:
     spec, shards = table.spec, len(cluster.shards)
+    if shards != len(job.needed):
+        raise embedps.Unavailable(SCALED)
     for shard, needed in zip(cluster.shards, job.needed.tolist(), strict=True):
         what = f"table {spec.name!r} would have {needed:,} rows on shard {shard.index}"
         if needed > (capacity := spec._shard_capacity(shard.index, shards)):
@@ -161,10 +164,14 @@ def checked_import(
     client: embedps.Client, table: embedps.Table, source: Source, replace: bool
 ) -> Iterator[Import]:
     """Raises unless all rows are sound and fit. Nothing changes before `apply`."""
-    with tempfile.TemporaryDirectory(prefix="embedps-import-") as folder:
+
+    def check(folder: str) -> Import:
         try:
-            job = Import(table, source, replace, Path(folder))
+            job = Import(table, source, replace, Path(tempfile.mkdtemp(dir=folder)))
         except embedps.InvalidArgument as error:
             raise before_changes(error) from None
         _check_room(table, job, client.status())
-        yield job
+        return job
+
+    with tempfile.TemporaryDirectory(prefix="embedps-import-") as folder:
+        yield table._connection.in_one_epoch(lambda _: check(folder))
