@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from embedps._api.features import Feature, Features
     from embedps._api.local_features import LocalFeatures
     from embedps._api.lookup import FeatureLookup, Lookup
+    from embedps._api.schedule import CheckpointSchedule
     from embedps._api.shard_index import shard_index
     from embedps._api.status import CallTotals, ClusterStatus, CoordinatorStatus, ReplicaStatus, ShardStatus
     from embedps._api.table import Table
@@ -46,6 +47,7 @@ __all__ = [
     "CallTotals",
     "CapacityExceeded",
     "Checkpoint",
+    "CheckpointSchedule",
     "Client",
     "ClusterStatus",
     "CoordinatorStatus",
@@ -92,6 +94,7 @@ _NAMES_BY_MODULE = {
     "_api.features": ("Feature", "Features"),
     "_api.local_features": ("LocalFeatures",),
     "_api.lookup": ("FeatureLookup", "Lookup"),
+    "_api.schedule": ("CheckpointSchedule",),
     "_api.status": ("CallTotals", "ClusterStatus", "CoordinatorStatus", "ReplicaStatus", "ShardStatus"),
     "_api.verification": ("ShardDigest",),
     "_api.table": ("Table",),

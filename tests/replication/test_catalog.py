@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -107,6 +108,19 @@ def test_a_standby_passes_calls_on_and_takes_over(access):
         add(table := client.table("sums"), 2)
         assert (sums(table.clone("copy")), client.status().coordinator.address) == ([3], address)
         assert standby.read_placement() == b"where"
+
+
+def test_the_schedule_of_checkpoints_passes_to_a_standby(access):
+    with ExitStack() as stack:
+        servers = stack.enter_context(Servers(shards=1, etcd=access))
+        first = stack.enter_context(embedps.connect(servers.address))
+        client = stack.enter_context(embedps.connect(start_standby(servers, stack)[1]))
+        sums_table(first)
+        client.schedule_checkpoints(1, keep=1)
+        wait_until(lambda: client.checkpoint_schedule().last_name)
+        servers.stop_coordinator()
+        earlier = {path.name for path in Path(servers.checkpoint_dir).iterdir()}
+        wait_until(lambda: (now := client.checkpoints()) and earlier.isdisjoint(each.name for each in now))
 
 
 def test_training_goes_on_while_etcd_is_down(etcd, access):

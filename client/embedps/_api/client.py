@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Self
@@ -13,16 +12,18 @@ from embedps._api.checkpoint import (
     RestoreResult,
     checkpoint_from,
     metadata_text,
+    restore,
     table_name,
     table_names,
 )
 from embedps._api.features import Feature, Features, check_features
 from embedps._api.local_features import LocalFeatures
+from embedps._api.schedule import CheckpointSchedule, schedule_from, schedule_request
 from embedps._api.status import ClusterStatus, cluster_status
 from embedps._api.table import Table
 from embedps._api.verification import ShardDigest, verify
 from embedps._core.checks import checked_name, flag, real_number
-from embedps._core.errors import InvalidArgument, NotFound, Unavailable
+from embedps._core.errors import InvalidArgument, NotFound
 from embedps._core.spec import TableSpec, check_taken, default_seed, spec_to_message
 from embedps._export.rows import Rows
 from embedps._transport.connection import Connection
@@ -242,34 +243,15 @@ class Client:
             "CreateCheckpoint", request, lambda done: checkpoint_from(done.checkpoint)
         )
 
-    def restore(self, name: str, tables: Iterable[str | Table] | None = None) -> RestoreResult:
+    def restore(
+        self, name: str, tables: Iterable[str | Table] | None = None, *, as_name: str | None = None
+    ) -> RestoreResult:
         """Verify a checkpoint, then replace or create its tables, on any number of shards. Handles follow.
 
-        A table gets the checkpoint's spec too, with a warning if that is another.
+        A table gets the checkpoint's spec too, with a warning if that is another. With `as_name`, the one
+        table in `tables` is created under that name, which must be free, and the original stays as it is.
         """
-
-        def finish(done: messages.Operation) -> RestoreResult:
-            specs = {info.spec.name: self._connection.tables.learn(info).spec for info in done.tables}
-            differences = {key: spec._differences(before.get(key, spec)) for key, spec in specs.items()}
-            changed = {key: text for key, text in differences.items() if text}
-            for key, text in changed.items():
-                warnings.warn(f"the restore changed the spec of table {key!r}: now {text}", stacklevel=5)
-            metadata = checkpoint_from(done.checkpoint).metadata
-            return RestoreResult(list(specs), done.rows, done.dropped, metadata, changed=changed)
-
-        request = messages.RestoreCheckpointRequest(
-            name=checked_name(name, "checkpoint"), tables=table_names(tables)
-        )
-
-        def attempt() -> RestoreResult:
-            try:
-                before.update({table.name: table.spec for table in self.tables()})
-            except Unavailable as error:
-                raise Unavailable(str(error), error.shards, attempt) from None
-            return self._connection.change("RestoreCheckpoint", request, finish)
-
-        before: dict[str, TableSpec] = {}
-        return attempt()
+        return restore(self._connection, self.tables, name, table_names(tables), as_name)
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
@@ -279,3 +261,20 @@ class Client:
     def delete_checkpoint(self, name: str) -> None:
         request = messages.DeleteCheckpointRequest(name=checked_name(name, "checkpoint"))
         self._connection.change("DeleteCheckpoint", request, lambda _: None)
+
+    def schedule_checkpoints(self, every: float | timedelta | None = None, keep: int | None = None) -> None:
+        """Have the cluster save all tables `every` so many seconds, and `keep` the latest, at first 24.
+
+        What is not given stays as it is. Only checkpoints that the schedule wrote are ever deleted.
+        """
+        self._connection.change("ScheduleCheckpoints", schedule_request(every, keep), lambda _: None)
+
+    def unschedule_checkpoints(self) -> None:
+        """Turn the schedule off. Its checkpoints stay."""
+        request = messages.ScheduleCheckpointsRequest(every=0)
+        self._connection.change("ScheduleCheckpoints", request, lambda _: None)
+
+    def checkpoint_schedule(self) -> CheckpointSchedule | None:
+        """None while it is off."""
+        request = messages.GetClusterRequest(follows_scaling=True)
+        return schedule_from(self._connection.ask("GetCluster", request))

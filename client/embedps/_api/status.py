@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import grpc
 
+from embedps._api.schedule import CheckpointSchedule, schedule_from
 from embedps._calls.stats import ShardStats, stats_from
 from embedps._core.errors import Error, Unavailable
 from embedps._transport.connection import Connection
@@ -77,8 +78,11 @@ class CoordinatorStatus:
 
 @dataclass(frozen=True)
 class ClusterStatus:
+    """`healthy` is about serving. A scheduled checkpoint that failed shows in `checkpoint_schedule`."""
+
     coordinator: CoordinatorStatus
     shards: tuple[ShardStatus, ...]
+    checkpoint_schedule: CheckpointSchedule | None = None
 
     @property
     def healthy(self) -> bool:
@@ -88,13 +92,13 @@ class ClusterStatus:
 def cluster_status(connection: Connection) -> ClusterStatus:
     links, address = connection.links, connection.settings.address
     patience = min(_PATIENCE, connection.settings.timeout)
-    has_tables, reports = bool(connection.tables), None
+    has_tables, reports, schedule = bool(connection.tables), None, None
     try:
         deadline = connection.deadline(patience)
         cluster = connection.ask("GetCluster", coordinator_pb2.GetClusterRequest(), deadline)
         has_tables = bool(connection.ask("ListTables", coordinator_pb2.ListTablesRequest(), deadline).tables)
         address, *standbys = cluster.coordinators or [address]
-        problem = cluster.catalog_problem
+        problem, schedule = cluster.catalog_problem, schedule_from(cluster)
         coordinator = CoordinatorStatus(
             address, not problem, problem, cluster.pid, cluster.durability, tuple(standbys)
         )
@@ -109,7 +113,7 @@ def cluster_status(connection: Connection) -> ClusterStatus:
         if isinstance(answer, Error):
             raise answer
         shards.append(_with_replicas(connection, answer, reports[answer.index]) if reports else answer)
-    return ClusterStatus(coordinator, tuple(shards))
+    return ClusterStatus(coordinator, tuple(shards), schedule)
 
 
 def _with_replicas(

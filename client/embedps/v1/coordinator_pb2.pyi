@@ -329,6 +329,8 @@ class Cluster(google.protobuf.message.Message):
     CATALOG_PROBLEM_FIELD_NUMBER: builtins.int
     SCALING_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
+    CHECKPOINT_SCHEDULE_FIELD_NUMBER: builtins.int
+    MIN_REPLICAS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Random, and kept for the life of the data folder."""
     epoch: builtins.int
@@ -341,6 +343,8 @@ class Cluster(google.protobuf.message.Message):
     """Why the catalog cannot be changed now; empty if it can."""
     replicas: builtins.int
     """How many each shard is to have."""
+    min_replicas: builtins.int
+    """With fewer of a shard's replicas in step, its changes wait."""
     @property
     def shards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cluster.Shard]:
         """By index."""
@@ -352,6 +356,10 @@ class Cluster(google.protobuf.message.Message):
     @property
     def scaling(self) -> global___ScalingStatus:
         """Set while one is under way."""
+
+    @property
+    def checkpoint_schedule(self) -> global___CheckpointSchedule:
+        """Unset while no checkpoints are scheduled."""
 
     def __init__(
         self,
@@ -365,9 +373,11 @@ class Cluster(google.protobuf.message.Message):
         catalog_problem: builtins.str = ...,
         scaling: global___ScalingStatus | None = ...,
         replicas: builtins.int = ...,
+        checkpoint_schedule: global___CheckpointSchedule | None = ...,
+        min_replicas: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["scaling", b"scaling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["catalog_problem", b"catalog_problem", "coordinators", b"coordinators", "durability", b"durability", "epoch", b"epoch", "id", b"id", "pid", b"pid", "replicas", b"replicas", "scaling", b"scaling", "shards", b"shards"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint_schedule", b"checkpoint_schedule", "scaling", b"scaling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["catalog_problem", b"catalog_problem", "checkpoint_schedule", b"checkpoint_schedule", "coordinators", b"coordinators", "durability", b"durability", "epoch", b"epoch", "id", b"id", "min_replicas", b"min_replicas", "pid", b"pid", "replicas", b"replicas", "scaling", b"scaling", "shards", b"shards"]) -> None: ...
 
 global___Cluster = Cluster
 
@@ -755,6 +765,110 @@ class RestoreCheckpointRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "name", b"name", "tables", b"tables"]) -> None: ...
 
 global___RestoreCheckpointRequest = RestoreCheckpointRequest
+
+@typing.final
+class RestoreTableAsRequest(google.protobuf.message.Message):
+    """Creates a table from one in a checkpoint."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TABLE_FIELD_NUMBER: builtins.int
+    NEW_NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The checkpoint."""
+    table: builtins.str
+    """The table's name there."""
+    new_name: builtins.str
+    """The name that it gets."""
+    @property
+    def attempt(self) -> global___Attempt:
+        """Required."""
+
+    def __init__(
+        self,
+        *,
+        attempt: global___Attempt | None = ...,
+        name: builtins.str = ...,
+        table: builtins.str = ...,
+        new_name: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "name", b"name", "new_name", b"new_name", "table", b"table"]) -> None: ...
+
+global___RestoreTableAsRequest = RestoreTableAsRequest
+
+@typing.final
+class ScheduleCheckpointsRequest(google.protobuf.message.Message):
+    """Changes the schedule of checkpoints. Unset fields stay as they are."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    EVERY_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
+    every: builtins.float
+    """Seconds, 1 to 3,650 days of them. 0 turns the schedule off. Required while it is off."""
+    keep: builtins.int
+    """1 to 1,000; at first 24."""
+    @property
+    def attempt(self) -> global___Attempt:
+        """Required."""
+
+    def __init__(
+        self,
+        *,
+        attempt: global___Attempt | None = ...,
+        every: builtins.float | None = ...,
+        keep: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_every", b"_every", "_keep", b"_keep", "attempt", b"attempt", "every", b"every", "keep", b"keep"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_every", b"_every", "_keep", b"_keep", "attempt", b"attempt", "every", b"every", "keep", b"keep"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_every", b"_every"]) -> typing.Literal["every"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep", b"_keep"]) -> typing.Literal["keep"] | None: ...
+
+global___ScheduleCheckpointsRequest = ScheduleCheckpointsRequest
+
+@typing.final
+class CheckpointSchedule(google.protobuf.message.Message):
+    """Checkpoints of all tables that the cluster writes by itself. Times are microseconds since 1970, UTC."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVERY_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
+    DUE_FIELD_NUMBER: builtins.int
+    LAST_NAME_FIELD_NUMBER: builtins.int
+    LAST_CREATED_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    every: builtins.float
+    """Seconds from the beginning of one to that of the next."""
+    keep: builtins.int
+    """How many of them stay."""
+    due: builtins.int
+    """When the next try is due."""
+    last_name: builtins.str
+    """The last one that was completed; empty if none was."""
+    last_created: builtins.int
+    """Its CheckpointInfo.created."""
+    problem: builtins.str
+    """Why the last try failed, if it did."""
+    def __init__(
+        self,
+        *,
+        every: builtins.float = ...,
+        keep: builtins.int = ...,
+        due: builtins.int = ...,
+        last_name: builtins.str = ...,
+        last_created: builtins.int = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["due", b"due", "every", b"every", "keep", b"keep", "last_created", b"last_created", "last_name", b"last_name", "problem", b"problem"]) -> None: ...
+
+global___CheckpointSchedule = CheckpointSchedule
 
 @typing.final
 class DeleteCheckpointRequest(google.protobuf.message.Message):

@@ -64,6 +64,16 @@ class CoordinatorStub(object):
                 request_serializer=embedps_dot_v1_dot_coordinator__pb2.RestoreCheckpointRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_coordinator__pb2.Operation.FromString,
                 )
+        self.RestoreTableAs = channel.unary_unary(
+                '/embedps.v1.Coordinator/RestoreTableAs',
+                request_serializer=embedps_dot_v1_dot_coordinator__pb2.RestoreTableAsRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_coordinator__pb2.Operation.FromString,
+                )
+        self.ScheduleCheckpoints = channel.unary_unary(
+                '/embedps.v1.Coordinator/ScheduleCheckpoints',
+                request_serializer=embedps_dot_v1_dot_coordinator__pb2.ScheduleCheckpointsRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_coordinator__pb2.Operation.FromString,
+                )
         self.DeleteCheckpoint = channel.unary_unary(
                 '/embedps.v1.Coordinator/DeleteCheckpoint',
                 request_serializer=embedps_dot_v1_dot_coordinator__pb2.DeleteCheckpointRequest.SerializeToString,
@@ -170,6 +180,21 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RestoreTableAs(self, request, context):
+        """Verifies one table of a checkpoint, then creates it under another name. ALREADY_EXISTS if that is taken.
+        It is a call of its own, since an older server would pass over the name and replace the original.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScheduleCheckpoints(self, request, context):
+        """Sets the schedule of checkpoints, which Cluster.checkpoint_schedule then shows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteCheckpoint(self, request, context):
         """Removes a checkpoint.
         """
@@ -268,6 +293,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
             'RestoreCheckpoint': grpc.unary_unary_rpc_method_handler(
                     servicer.RestoreCheckpoint,
                     request_deserializer=embedps_dot_v1_dot_coordinator__pb2.RestoreCheckpointRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_coordinator__pb2.Operation.SerializeToString,
+            ),
+            'RestoreTableAs': grpc.unary_unary_rpc_method_handler(
+                    servicer.RestoreTableAs,
+                    request_deserializer=embedps_dot_v1_dot_coordinator__pb2.RestoreTableAsRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_coordinator__pb2.Operation.SerializeToString,
+            ),
+            'ScheduleCheckpoints': grpc.unary_unary_rpc_method_handler(
+                    servicer.ScheduleCheckpoints,
+                    request_deserializer=embedps_dot_v1_dot_coordinator__pb2.ScheduleCheckpointsRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_coordinator__pb2.Operation.SerializeToString,
             ),
             'DeleteCheckpoint': grpc.unary_unary_rpc_method_handler(
@@ -467,6 +502,40 @@ class Coordinator(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/RestoreCheckpoint',
             embedps_dot_v1_dot_coordinator__pb2.RestoreCheckpointRequest.SerializeToString,
+            embedps_dot_v1_dot_coordinator__pb2.Operation.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RestoreTableAs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/RestoreTableAs',
+            embedps_dot_v1_dot_coordinator__pb2.RestoreTableAsRequest.SerializeToString,
+            embedps_dot_v1_dot_coordinator__pb2.Operation.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ScheduleCheckpoints(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Coordinator/ScheduleCheckpoints',
+            embedps_dot_v1_dot_coordinator__pb2.ScheduleCheckpointsRequest.SerializeToString,
             embedps_dot_v1_dot_coordinator__pb2.Operation.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

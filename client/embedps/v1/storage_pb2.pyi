@@ -352,6 +352,7 @@ class Catalog(google.protobuf.message.Message):
     LAST_RETIREMENT_FIELD_NUMBER: builtins.int
     UNSCALED_FIELD_NUMBER: builtins.int
     MOVE_FIELD_NUMBER: builtins.int
+    SCHEDULE_FIELD_NUMBER: builtins.int
     last_incarnation: builtins.int
     """The highest incarnation given out."""
     durable: builtins.bool
@@ -390,6 +391,10 @@ class Catalog(google.protobuf.message.Message):
     def move(self) -> global___Move:
         """Set while a replica moves to another node."""
 
+    @property
+    def schedule(self) -> global___Schedule:
+        """Set once checkpoints have been scheduled."""
+
     def __init__(
         self,
         *,
@@ -406,11 +411,75 @@ class Catalog(google.protobuf.message.Message):
         last_retirement: builtins.int = ...,
         unscaled: global___Counts | None = ...,
         move: global___Move | None = ...,
+        schedule: global___Schedule | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["latest", b"latest", "move", b"move", "scaling", b"scaling", "unscaled", b"unscaled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "finished", b"finished", "groups", b"groups", "last_epoch", b"last_epoch", "last_incarnation", b"last_incarnation", "last_retirement", b"last_retirement", "latest", b"latest", "move", b"move", "moved_to", b"moved_to", "replicas", b"replicas", "scaling", b"scaling", "tenure", b"tenure", "unscaled", b"unscaled"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["latest", b"latest", "move", b"move", "scaling", b"scaling", "schedule", b"schedule", "unscaled", b"unscaled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "finished", b"finished", "groups", b"groups", "last_epoch", b"last_epoch", "last_incarnation", b"last_incarnation", "last_retirement", b"last_retirement", "latest", b"latest", "move", b"move", "moved_to", b"moved_to", "replicas", b"replicas", "scaling", b"scaling", "schedule", b"schedule", "tenure", b"tenure", "unscaled", b"unscaled"]) -> None: ...
 
 global___Catalog = Catalog
+
+@typing.final
+class Schedule(google.protobuf.message.Message):
+    """Checkpoints that the coordinator writes by itself."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Entry(google.protobuf.message.Message):
+        """One of them. It is the schedule's to delete only while its manifest names this attempt."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        ATTEMPT_FIELD_NUMBER: builtins.int
+        BEGAN_FIELD_NUMBER: builtins.int
+        CREATED_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        """The checkpoint."""
+        attempt: builtins.str
+        """Manifest.attempt."""
+        began: builtins.int
+        """When its writing began, in microseconds since 1970, UTC."""
+        created: builtins.int
+        """CheckpointInfo.created, once it is complete."""
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            attempt: builtins.str = ...,
+            began: builtins.int = ...,
+            created: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "began", b"began", "created", b"created", "name", b"name"]) -> None: ...
+
+    EVERY_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    WRITING_FIELD_NUMBER: builtins.int
+    every: builtins.float
+    """As in CheckpointSchedule; 0 while it is off."""
+    keep: builtins.int
+    """Likewise."""
+    @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Schedule.Entry]:
+        """The complete ones, oldest first."""
+
+    @property
+    def writing(self) -> global___Schedule.Entry:
+        """The last one begun, unless it is among those."""
+
+    def __init__(
+        self,
+        *,
+        every: builtins.float = ...,
+        keep: builtins.int = ...,
+        kept: collections.abc.Iterable[global___Schedule.Entry] | None = ...,
+        writing: global___Schedule.Entry | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["writing", b"writing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["every", b"every", "keep", b"keep", "kept", b"kept", "writing", b"writing"]) -> None: ...
+
+global___Schedule = Schedule
 
 @typing.final
 class Counts(google.protobuf.message.Message):

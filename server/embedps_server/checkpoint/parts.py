@@ -1,19 +1,20 @@
 """One shard's parts of a checkpoint: writing them, and building its tables from any number of shards'."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from operator import attrgetter
 from pathlib import Path
 
-from embedps._core.errors import StorageUnavailable
+from embedps._core.errors import DataLoss, NotFound, StorageUnavailable
 from embedps._core.placement import Placement
 from embedps.v1.control_pb2 import Change, CheckpointFiles, RestoreSource, Work
 from embedps.v1.storage_pb2 import TableHeader
 from embedps.v1.table_pb2 import TableInfo
 from embedps_server.checkpoint.locations import Location
-from embedps_server.checkpoint.manifests import parts_folder
+from embedps_server.checkpoint.manifests import Manifests, parts_folder
 from embedps_server.log.frames import FrameWriter, new_file
 from embedps_server.log.images import read_images, write_headers, write_piece
 from embedps_server.log.kinds import PART_FILE
@@ -90,9 +91,11 @@ class Parts:
         def check_beside_loaded(size: int) -> None:
             check_memory(size + sum(len(each) * each.share.least_row_bytes for each in tables.values()))
 
+        saved_names = self._saved_names(change.restore.files) if change.restore.positions else {}
         for info in change.tables:
             if info.incarnation in change.restore.positions:
-                source = _Source(self._location, change.restore, info, home, self.count_bytes)
+                name = saved_names.get(change.restore.positions[info.incarnation], info.spec.name)
+                source = _Source(self._location, change.restore, info, name, home, self.count_bytes)
                 try:
                     table, dropped = source.load(check_beside_loaded, decided)
                 except OSError as error:
@@ -103,6 +106,13 @@ class Parts:
                 work.dropped += dropped
         return tables, work
 
+    def _saved_names(self, files: CheckpointFiles) -> dict[int, str]:
+        """By position, if the manifest still says. A table may be restored under another name."""
+        with contextlib.suppress(NotFound, DataLoss):
+            if (manifest := Manifests(self._location).read(files.name)).version == files.version:
+                return {position: spec.name for position, spec in enumerate(manifest.info.tables)}
+        return {}
+
 
 class _Source:
     """The parts that can hold this shard's rows of one table."""
@@ -112,10 +122,13 @@ class _Source:
         location: Location,
         restore: RestoreSource,
         info: TableInfo,
+        saved_name: str,
         home: Home,
         progress: Callable[[int], None],
     ) -> None:
         self._location, self._restore, self._progress = location, restore, progress
+        self._saved_spec = copy.deepcopy(info.spec)
+        self._saved_spec.name = saved_name
         self._share = share = TableShare(info, home)
         index_num = share.spec.index_num
         mine, theirs = share.placement.span(home.index, index_num), Placement.of(index_num, restore.shards)
@@ -136,7 +149,7 @@ class _Source:
                 items = read_images(reader, 1)
                 header = next(items)
                 assert isinstance(header, TableHeader)
-                if (header.index, header.info.spec) != (shard, info.spec):
+                if (header.index, header.info.spec) != (shard, self._saved_spec):
                     raise reader.damaged("it belongs to another table or shard")
                 yield header, self._counted(items)
 

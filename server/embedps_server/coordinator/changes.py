@@ -19,6 +19,7 @@ from embedps.v1.coordinator_pb2 import Operation
 from embedps.v1.storage_pb2 import Manifest
 from embedps_server.checkpoint.manifests import Manifests
 from embedps_server.coordinator.edit import CatalogEdit, by_incarnation, by_name
+from embedps_server.coordinator.restores import add_restore
 from embedps_server.coordinator.shards import PrimaryChanged, Shards, patience_of
 from embedps_server.coordinator.transactions import Transactions
 from embedps_server.machine.machine import Machine
@@ -167,30 +168,28 @@ class Changes:
         return manifest
 
     def restore_checkpoint(self, request: messages.RestoreCheckpointRequest) -> Operation:
-        manifest = self._manifests.read(request.name)
-        positions = {spec.name: position for position, spec in enumerate(manifest.info.tables)}
-        edit = self._transactions.edit()
-        source = edit.change.restore
-        source.files.name, source.files.version, source.shards = (
-            request.name,
-            manifest.version,
-            manifest.info.shards,
-        )
-        for name in sorted(set(request.tables)) or positions:
-            if name not in positions:
-                raise NotFound(
-                    f"checkpoint {request.name!r} has no table {name!r:.200}, only {list(positions)}"
-                )
-            info = edit.set(manifest.info.tables[positions[name]], restored=True)
-            source.positions[info.incarnation] = positions[name]
+        manifest, edit = self._manifests.read(request.name), self._transactions.edit()
+        names = sorted(set(request.tables)) or [spec.name for spec in manifest.info.tables]
+        add_restore(edit, manifest, {name: name for name in names})
         what = f"restored checkpoint {request.name!r}"
         return self._commit(edit, request.attempt, what, Operation(checkpoint=manifest.info))
 
+    def restore_table_as(self, request: messages.RestoreTableAsRequest) -> Operation:
+        manifest, edit = self._manifests.read(request.name), self._transactions.edit()
+        if (name := checked_name(request.new_name, "table")) in edit.tables:
+            raise AlreadyExists(f"table {name!r} exists; drop it first, or restore under another name")
+        add_restore(edit, manifest, {name: request.table})
+        what = f"restored table {request.table!r} of checkpoint {request.name!r} as {name!r}"
+        return self._commit(edit, request.attempt, what, Operation(checkpoint=manifest.info))
+
+    def release_files(self, name: str, patience: float) -> None:
+        """Before a deletion: a shard that has yet to commit a restore may need the files again."""
+        if self._transactions.catalog.latest.restore.files.name == name:
+            self._transactions.commit_on_shards(patience)
+
     def delete_checkpoint(self, request: messages.DeleteCheckpointRequest) -> Operation:
         name, transactions = checked_name(request.name, "checkpoint"), self._transactions
-        if transactions.catalog.latest.restore.files.name == name:
-            # A shard that has yet to commit that restore may need the files again.
-            transactions.commit_on_shards(patience_of(request.attempt))
+        self.release_files(name, patience_of(request.attempt))
         # Tells a repeat from a request for a checkpoint that never was, and spares a later one of this name.
         begun = messages.Attempt(id=f"{request.attempt.id}/begun")
         present = self._created(name)

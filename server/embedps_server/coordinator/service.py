@@ -26,6 +26,7 @@ from embedps_server.coordinator.operations import Operations
 from embedps_server.coordinator.rebuild import rebuilt_catalog
 from embedps_server.coordinator.replica_reports import replica_metrics
 from embedps_server.coordinator.scaling.scaler import Scaler
+from embedps_server.coordinator.schedule import Scheduler
 from embedps_server.coordinator.shard_sets import ShardSets
 from embedps_server.coordinator.signpost import ReleasedClients
 from embedps_server.coordinator.transactions import Transactions
@@ -63,6 +64,7 @@ class Coordinator:
         self._manifests = Manifests(location_of(config.checkpoint_dir, config.folder, machine.disk))
         self._changes = changes = Changes(transactions, sets, self._manifests, machine)
         self._operations = Operations(transactions, sets, machine, self.scaler)
+        self._scheduler = Scheduler(transactions, self._operations, changes, self._manifests, machine)
         sets.start()
         self.Scale = partial(self._advance, self.scaler.scale)
         self.AlterTable = partial(self._advance, changes.alter_table)
@@ -70,9 +72,12 @@ class Coordinator:
         self.CloneTables = partial(self._advance, changes.clone_tables)
         self.CreateCheckpoint = partial(self._advance, changes.create_checkpoint)
         self.RestoreCheckpoint = partial(self._advance, changes.restore_checkpoint)
+        self.RestoreTableAs = partial(self._advance, changes.restore_table_as)
+        self.ScheduleCheckpoints = partial(self._advance, self._scheduler.schedule_checkpoints)
         self.DeleteCheckpoint = partial(self._advance, changes.delete_checkpoint)
 
     def stop(self) -> None:
+        self._scheduler.stop()
         self.scaler.stop()
         self.sets.interrupt()
         self._operations.stop()
@@ -121,6 +126,8 @@ class Coordinator:
             catalog_problem=self._catalog_problem(),
             scaling=scaling,
             replicas=formation.replicas,
+            checkpoint_schedule=self._scheduler.report(),
+            min_replicas=config.min_replicas,
         )
 
     def _tables_for(self, cluster: int) -> Sequence[TableInfo]:
@@ -206,6 +213,7 @@ class Coordinator:
         else:
             up = sum(any(each.role == "primary" for each in shard.replicas) for shard in shards)
             yield from replica_metrics(shards, present.failover.failovers)
+        yield from self._scheduler.metrics()
         yield gauge("shards", "Shards in the cluster.", len(shards))
         yield gauge("shards_up", "Shards that answer.", up)
         yield gauge("replicas", "Replicas that each shard should have.", self.sets.formation.replicas)

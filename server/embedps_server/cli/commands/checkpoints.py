@@ -1,4 +1,4 @@
-"""psctl checkpoint create, list, restore and delete."""
+"""psctl checkpoint create, list, restore, delete and schedule."""
 
 import json
 import warnings
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from embedps._core.errors import DataLoss, InvalidArgument, NotFound
+from embedps_server.cli.commands.table.rules import parse_seconds
 from embedps_server.cli.options import AsJson, Yes
-from embedps_server.cli.output import display, printer
+from embedps_server.cli.output import display, printer, schedule_report
 from embedps_server.cli.target import Target, with_target
 
 if TYPE_CHECKING:
@@ -107,21 +108,34 @@ def _shortened(text: str) -> str:
 @app.command()
 @with_target
 def restore(
-    target: Target, name: Name, tables: Tables = None, yes: Yes = False, as_json: AsJson = False
+    target: Target,
+    name: Name,
+    tables: Tables = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    as_name: Annotated[
+        str | None,
+        typer.Option(
+            "--as", metavar="NEW", help="Create the one --table under this name, beside the original."
+        ),
+    ] = None,
 ) -> None:
     """Verify a checkpoint, then replace or create its tables, on any number of shards."""
+    if as_name is not None and len(tables or ()) != 1:
+        raise InvalidArgument("--as needs exactly one --table")
     with target.connect(transport="grpc") as client:
         checkpoint = _find(client, name)
-        live = [table.name for table in client.tables()]
+        live = [table.name for table in client.tables()] if as_name is None else []
         wanted = tables or (checkpoint.tables if checkpoint else live)
         if replaced := ", ".join(repr(table) for table in live if table in wanted):
             printer.confirm(f"Replace the present rows of {replaced} by checkpoint {name!r}?", yes)
         with display.progress("Restoring"), warnings.catch_warnings(action="ignore"):
-            restored = client.restore(name, tables or None)
+            restored = client.restore(name, tables or None, as_name=as_name)
     if as_json:
         printer.print_json({"name": name, **asdict(restored)})
     else:
-        printer.result(f"restored checkpoint {name!r}: {_contents(restored.tables, restored.rows)}")
+        what = f"checkpoint {name!r}" + (f" as table {as_name!r}" if as_name else "")
+        printer.result(f"restored {what}: {_contents(restored.tables, restored.rows)}")
     for table, text in restored.changed.items():
         printer.note(f"warning: table {table!r} got the checkpoint's spec: now {text}")
     if restored.dropped:
@@ -142,3 +156,38 @@ def delete(target: Target, name: Name, yes: Yes = False, as_json: AsJson = False
         printer.print_json({"deleted": name})
     else:
         printer.result(f"deleted checkpoint {name!r}")
+
+
+@app.command()
+@with_target
+def schedule(
+    target: Target,
+    every: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How often to save all tables, such as 15m, 1h or 1d.")
+    ] = None,
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", help="How many of them stay. Default: as before, at first 24.")
+    ] = None,
+    off: Annotated[bool, typer.Option("--off", help="Write no more. Those that exist stay.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Have the cluster write checkpoints by itself. Without options, show how that is going."""
+    seconds, is_given = parse_seconds(every, "--every"), (every, keep) != (None, None)
+    if off and is_given:
+        raise InvalidArgument("--off goes with neither --every nor --keep")
+    with target.connect(transport="grpc") as client:
+        if off:
+            client.unschedule_checkpoints()
+        elif is_given:
+            client.schedule_checkpoints(seconds, keep)
+        now = client.checkpoint_schedule()
+    if as_json:
+        printer.print_json(schedule_report.as_json(now))
+    elif now is None:
+        printer.result("no checkpoints are scheduled")
+    else:
+        last = f"{now.last_success:%F %T} UTC, {now.last_name}" if now.last_success else "none yet"
+        display.print_fields(
+            {"Schedule": schedule_report.rule(now), "Last": last, "Next": f"{now.due:%F %T} UTC"}
+        )
+    schedule_report.warn_if_failing(now)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from embedps_server.cli.options import AsJson
-from embedps_server.cli.output import display, printer
+from embedps_server.cli.output import display, printer, schedule_report
 from embedps_server.cli.output.problems import require_healthy, state_of
 from embedps_server.cli.target import Target, with_target
 
@@ -47,8 +47,10 @@ def status(target: Target, as_json: AsJson = False) -> None:
     with target.connect(transport="grpc") as client:
         cluster = client.status()
     coordinator, shards = cluster.coordinator, list(map(_shard_report, cluster.shards))
+    schedule = cluster.checkpoint_schedule
     if as_json:
-        printer.print_json({"healthy": cluster.healthy, "coordinator": asdict(coordinator), "shards": shards})
+        report = {"healthy": cluster.healthy, "coordinator": asdict(coordinator), "shards": shards}
+        printer.print_json(report | {"checkpoint_schedule": schedule_report.as_json(schedule)})
     else:
         serving = f"process {coordinator.pid}, durability {coordinator.durability}"
         tables = {name for shard in cluster.shards for name in shard.tables}
@@ -58,6 +60,7 @@ def status(target: Target, as_json: AsJson = False) -> None:
                 **({"Standbys": ", ".join(coordinator.standbys)} if coordinator.standbys else {}),
                 "Shards": f"{sum(shard.healthy for shard in cluster.shards)} of {len(shards)} healthy",
                 "Tables": len(tables),
+                **({"Checkpoints": schedule_report.summary(schedule)} if schedule else {}),
             }
         )
         printer.result("")
@@ -79,4 +82,5 @@ def status(target: Target, as_json: AsJson = False) -> None:
         )
         if any(len(shard.replicas) > 1 for shard in cluster.shards):
             _print_replicas(cluster.shards)
+    schedule_report.warn_if_failing(schedule)
     require_healthy(cluster)
