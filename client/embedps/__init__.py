@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from embedps._api.features import Feature, Features
     from embedps._api.local_features import LocalFeatures
     from embedps._api.lookup import FeatureLookup, Lookup
+    from embedps._api.scaling import ScaleResult, ScalingStatus
     from embedps._api.schedule import CheckpointSchedule
     from embedps._api.shard_index import shard_index
     from embedps._api.status import CallTotals, ClusterStatus, CoordinatorStatus, ReplicaStatus, ShardStatus
@@ -69,6 +70,8 @@ __all__ = [
     "ReplicaStatus",
     "RestoreResult",
     "Rows",
+    "ScaleResult",
+    "ScalingStatus",
     "ShardDigest",
     "ShardStats",
     "ShardStatus",
@@ -94,6 +97,7 @@ _NAMES_BY_MODULE = {
     "_api.features": ("Feature", "Features"),
     "_api.local_features": ("LocalFeatures",),
     "_api.lookup": ("FeatureLookup", "Lookup"),
+    "_api.scaling": ("ScaleResult", "ScalingStatus"),
     "_api.schedule": ("CheckpointSchedule",),
     "_api.status": ("CallTotals", "ClusterStatus", "CoordinatorStatus", "ReplicaStatus", "ShardStatus"),
     "_api.verification": ("ShardDigest",),

@@ -18,6 +18,7 @@ from embedps._api.checkpoint import (
 )
 from embedps._api.features import Feature, Features, check_features
 from embedps._api.local_features import LocalFeatures
+from embedps._api.scaling import ScaleResult, cancel_scaling, scale
 from embedps._api.schedule import CheckpointSchedule, schedule_from, schedule_request
 from embedps._api.status import ClusterStatus, cluster_status
 from embedps._api.table import Table
@@ -225,6 +226,17 @@ class Client:
         """
         return verify(self._connection)
 
+    def scale(self, shards: int | None = None, replicas: int | None = None) -> ScaleResult:
+        """Change the number of shards, of each shard's replicas, or both, while calls go on.
+
+        It returns when that is done. Ctrl-C ends only the wait: see `cancel_scaling`.
+        """
+        return scale(self._connection, shards, replicas)
+
+    def cancel_scaling(self) -> None:
+        """Give up the scaling that is under way, whose `scale` then raises. `NotFound` if there is none."""
+        cancel_scaling(self._connection)
+
     def checkpoint(
         self,
         name: str,
@@ -276,5 +288,4 @@ class Client:
 
     def checkpoint_schedule(self) -> CheckpointSchedule | None:
         """None while it is off."""
-        request = messages.GetClusterRequest(follows_scaling=True)
-        return schedule_from(self._connection.ask("GetCluster", request))
+        return schedule_from(self._connection.get_cluster())

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field, replace
 
 import grpc
 
+from embedps._api.scaling import ScalingStatus, scaling_of
 from embedps._api.schedule import CheckpointSchedule, schedule_from
 from embedps._calls.stats import ShardStats, stats_from
 from embedps._core.errors import Error, Unavailable
 from embedps._transport.connection import Connection
 from embedps._transport.link import Link
+from embedps._transport.retry import until
+from embedps._transport.topology import Topology
 from embedps._wire.grpc_errors import error_from
-from embedps.v1 import coordinator_pb2
+from embedps.v1 import coordinator_pb2, shard_pb2
 
 _PATIENCE = 2.0
 
@@ -83,6 +86,8 @@ class ClusterStatus:
     coordinator: CoordinatorStatus
     shards: tuple[ShardStatus, ...]
     checkpoint_schedule: CheckpointSchedule | None = None
+    # None unless one is under way.
+    scaling: ScalingStatus | None = None
 
     @property
     def healthy(self) -> bool:
@@ -90,38 +95,54 @@ class ClusterStatus:
 
 
 def cluster_status(connection: Connection) -> ClusterStatus:
-    links, address = connection.links, connection.settings.address
-    patience = min(_PATIENCE, connection.settings.timeout)
-    has_tables, reports, schedule = bool(connection.tables), None, None
+    while True:
+        topology = connection.open()
+        status = _cluster_status(connection, topology)
+        if topology.successor is None:
+            return status
+
+
+def _cluster_status(connection: Connection, topology: Topology) -> ClusterStatus:
+    address, patience = connection.settings.address, min(_PATIENCE, connection.settings.timeout)
+    has_tables, report, schedule = bool(connection.tables), coordinator_pb2.Cluster(), None
     try:
         deadline = connection.deadline(patience)
-        cluster = connection.ask("GetCluster", coordinator_pb2.GetClusterRequest(), deadline)
+        cluster = connection.get_cluster(deadline)
         has_tables = bool(connection.ask("ListTables", coordinator_pb2.ListTablesRequest(), deadline).tables)
         address, *standbys = cluster.coordinators or [address]
         problem, schedule = cluster.catalog_problem, schedule_from(cluster)
         coordinator = CoordinatorStatus(
             address, not problem, problem, cluster.pid, cluster.durability, tuple(standbys)
         )
-        connection.open().follow(cluster)
-        reports = cluster.shards if cluster.id == connection.cluster else None
+        if (cluster.id, cluster.epoch) == (topology.cluster, topology.epoch):
+            report = cluster
     except Unavailable as error:
         coordinator = CoordinatorStatus(address, False, str(error))
-    shards = []
-    for answer in connection.at_once(
-        lambda link: _shard_status(connection, link, patience, has_tables), links
-    ):
+    scaling, shards = scaling_of(report), []
+
+    def ask(link: Link) -> ShardStatus:
+        try:
+            # Shards refuse for a moment as they hand their rows over.
+            status = (
+                until(connection.deadline(patience), link.where, link.status, topology.relocate)
+                if scaling
+                else link.status(patience)
+            )
+        except grpc.RpcError as failure:
+            return _silent_shard(link, str(error_from(failure, link.where())))
+        except Error as error:
+            return _silent_shard(link, str(error))
+        return _shard_status(connection, link, status, patience, has_tables)
+
+    for answer in connection.at_once(ask, topology.links):
         if isinstance(answer, Error):
             raise answer
-        shards.append(_with_replicas(connection, answer, reports[answer.index]) if reports else answer)
-    return ClusterStatus(coordinator, tuple(shards), schedule)
+        shards.append(_with_replicas(topology, answer, report) if report.shards else answer)
+    return ClusterStatus(coordinator, tuple(shards), schedule, scaling)
 
 
-def _with_replicas(
-    connection: Connection, shard: ShardStatus, report: coordinator_pb2.Cluster.Shard
-) -> ShardStatus:
-    if not report.replicas:
-        return shard
-    address_of = connection.open().address_of
+def _with_replicas(topology: Topology, shard: ShardStatus, cluster: coordinator_pb2.Cluster) -> ShardStatus:
+    report, address_of = cluster.shards[shard.index], topology.address_of
     replicas = tuple(
         ReplicaStatus(
             number,
@@ -135,12 +156,18 @@ def _with_replicas(
         )
         for number, each in enumerate(report.replicas)
     )
-    problems = [shard.problem, report.problem] + [
+    replicas = replicas or shard.replicas
+    lagging = [
         f"replica {each.index} is {each.role}" + (f": {each.problem}" if each.problem else "")
-        for each in replicas
+        for each in (replicas if report.replicas else ())
         if each.role not in ("primary", "backup") or each.problem
     ]
-    problem = "; ".join(filter(None, problems))
+    # A replica that moves has a successor, which the shard can do without.
+    if len(replicas) - len(lagging) >= cluster.replicas > 0:
+        lagging = []
+    elif len(replicas) < cluster.replicas:
+        lagging.append(f"it has {len(replicas)} of its {cluster.replicas} replicas")
+    problem = "; ".join(filter(None, [shard.problem, report.problem, *lagging]))
     replicas = tuple(
         replace(each, problem=shard.problem or each.problem) if each.role == "primary" else each
         for each in replicas
@@ -154,18 +181,14 @@ def _transport(connection: Connection, link: Link, patience: float) -> str:
     return "socket" if link.sockets is not None and link.sockets.works(patience) else "grpc"
 
 
-def _shard_status(connection: Connection, link: Link, patience: float, has_tables: bool) -> ShardStatus:
-    try:
-        status = link.status(patience)
-    except grpc.RpcError as failure:
-        problem = str(error_from(failure, link.where()))
-        return ShardStatus(
-            link.index,
-            link.address,
-            False,
-            problem,
-            replicas=(ReplicaStatus(0, "down", link.address, problem=problem),),
-        )
+def _silent_shard(link: Link, problem: str) -> ShardStatus:
+    replica = ReplicaStatus(0, "down", link.address, problem=problem)
+    return ShardStatus(link.index, link.address, False, problem, replicas=(replica,))
+
+
+def _shard_status(
+    connection: Connection, link: Link, status: shard_pb2.ShardStatus, patience: float, has_tables: bool
+) -> ShardStatus:
     problems = [
         f"table {table.info.spec.name!r} is lost: {table.lost}" for table in status.tables if table.lost
     ]

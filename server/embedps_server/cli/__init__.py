@@ -7,7 +7,18 @@ import typer
 
 from embedps._core.errors import Error
 from embedps_server.cli import exit_codes
-from embedps_server.cli.commands import admin, bench, catalog, checkpoints, health, logs, status, top, verify
+from embedps_server.cli.commands import (
+    admin,
+    bench,
+    catalog,
+    checkpoints,
+    health,
+    logs,
+    scale,
+    status,
+    top,
+    verify,
+)
 from embedps_server.cli.commands.demo import demo
 from embedps_server.cli.commands.node import join, up
 from embedps_server.cli.commands.table import manage
@@ -28,6 +39,7 @@ app.command()(admin.down)
 app.command()(status.status)
 app.command()(top.top)
 app.command()(verify.verify)
+app.command()(scale.scale)
 app.command()(bench.bench)
 app.command()(logs.logs)
 app.command()(health.health)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from embedps_server.cli.commands.scale import describe
 from embedps_server.cli.options import AsJson
 from embedps_server.cli.output import display, printer, schedule_report
 from embedps_server.cli.output.problems import require_healthy, state_of
@@ -50,7 +51,10 @@ def status(target: Target, as_json: AsJson = False) -> None:
     schedule = cluster.checkpoint_schedule
     if as_json:
         report = {"healthy": cluster.healthy, "coordinator": asdict(coordinator), "shards": shards}
-        printer.print_json(report | {"checkpoint_schedule": schedule_report.as_json(schedule)})
+        scaling = cluster.scaling and asdict(cluster.scaling)
+        printer.print_json(
+            report | {"checkpoint_schedule": schedule_report.as_json(schedule), "scaling": scaling}
+        )
     else:
         serving = f"process {coordinator.pid}, durability {coordinator.durability}"
         tables = {name for shard in cluster.shards for name in shard.tables}
@@ -61,6 +65,7 @@ def status(target: Target, as_json: AsJson = False) -> None:
                 "Shards": f"{sum(shard.healthy for shard in cluster.shards)} of {len(shards)} healthy",
                 "Tables": len(tables),
                 **({"Checkpoints": schedule_report.summary(schedule)} if schedule else {}),
+                **({"Scaling": describe(cluster.scaling)} if cluster.scaling else {}),
             }
         )
         printer.result("")
