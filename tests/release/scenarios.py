@@ -271,6 +271,20 @@ def a_primary_is_lost(client, connect):
     assert_holds(table.export(since=cursor), IDS, values - 3)
 
 
+def the_cluster_is_scaled(client, connect):
+    """Not among the others, since it ends in an error that the release never had."""
+    table, values = filled(client)
+    lookup = table.lookup(IDS)
+    for shards in (3, 1):
+        ask("scale", shards)
+        for call in (lambda: table.push_gradient(lookup, np.ones_like(values)), table.stats, table.export):  # noqa: B023
+            with pytest.raises(embedps.NotFound, match="has been scaled since it connected: connect again"):
+                call()
+        table = connect().table(table.name)
+        assert_holds(table.export(), IDS, values)
+        lookup = table.lookup(IDS)
+
+
 def finish(error, attempts=30):
     for _ in range(attempts):
         try:

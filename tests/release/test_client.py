@@ -9,6 +9,7 @@ import pytest
 
 from embedps_server.config import Security
 from tests.release import scenarios
+from tests.support.scaling import scale
 from tests.support.servers import Servers
 from tests.support.waiting import wait_until
 
@@ -33,7 +34,8 @@ def damage_parts(folder):
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
 @pytest.mark.parametrize(
-    ("name", "replicas"), [*((name, 1) for name in scenarios.SCENARIOS), ("a_primary_is_lost", 2)]
+    ("name", "replicas"),
+    [*((name, 1) for name in scenarios.SCENARIOS), ("a_primary_is_lost", 2), ("the_cluster_is_scaled", 1)],
 )
 def test_the_released_client(released_client, name, replicas, transport):
     with Servers(shards=2, replicas=replicas, security=Security(TOKEN), memory_budget=100 * 2**20) as servers:
@@ -51,6 +53,8 @@ def test_the_released_client(released_client, name, replicas, transport):
                     servers.start_shard(index)
                 case ["await replicas"]:
                     wait_until(servers.coordinator.all_in_step)
+                case ["scale", shards]:
+                    scale(servers, shards=shards)
                 case ["damage checkpoints"]:
                     damage_parts(servers.checkpoint_dir)
             print(file=released_client.stdin, flush=True)

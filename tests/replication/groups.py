@@ -2,7 +2,7 @@
 
 import grpc
 
-from embedps._wire.channel import open_channel
+from embedps._wire.channel import call_metadata, open_channel
 from embedps._wire.grpc_errors import error_from
 from embedps.v1 import coordinator_pb2, coordinator_pb2_grpc
 from tests.support.waiting import wait_until
@@ -18,12 +18,14 @@ def settled(client):
     return [replica.role for replica in status.shards[0].replicas].index("primary")
 
 
-def ask(address, method, **fields):
+def ask(address, method, token=None, **fields):
     """A call to the coordinator for which clients have no method."""
     with open_channel(address) as channel:
         request = getattr(coordinator_pb2, f"{method}Request")(**fields)
         try:
-            return getattr(coordinator_pb2_grpc.CoordinatorStub(channel), method)(request, 30)
+            return getattr(coordinator_pb2_grpc.CoordinatorStub(channel), method)(
+                request, 30, call_metadata(token)
+            )
         except grpc.RpcError as failure:
             raise error_from(failure, address) from None
 

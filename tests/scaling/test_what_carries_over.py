@@ -90,7 +90,8 @@ def test_rows_state_order_counts_and_ages_carry_over_and_are_recovered():
                     for old in before[name]:
                         assert order[np.isin(order, old)].tolist() == old[np.isin(old, order)].tolist()
             aged = np.array([age - ages_before[id_] for id_, age in ages(servers, "narrow").items()])
-            assert 0 <= aged.min() and aged.max() < 120e6 and len(set(ages_before.values())) > 10
+            assert 0 <= aged.min() <= aged.max() < 120e6
+            assert len(set(ages_before.values())) > 10
         assert [path.name for path in servers.data_dir.glob("shard-*")] == [
             servers.shard_configs[0].folder.name
         ]

@@ -14,11 +14,19 @@ from embedps._transport.runtime import Runtime
 from embedps._transport.settings import Settings
 from embedps.v1.coordinator_pb2 import PromoteReplicaRequest
 from embedps.v1.storage_pb2 import Catalog
-from embedps_server.config import CoordinatorConfig, EtcdAccess, Listener, ShardAddress, ShardConfig
+from embedps_server.config import (
+    FIRST_EPOCH,
+    CoordinatorConfig,
+    EtcdAccess,
+    Listener,
+    ShardAddress,
+    ShardConfig,
+)
 from embedps_server.coordinator.catalog import read_catalog
 from embedps_server.coordinator.etcd_catalog import EtcdCatalog
 from embedps_server.coordinator.front import Front
 from embedps_server.coordinator.office import Office
+from embedps_server.layout import Formation
 from embedps_server.log.life_file import read_life
 from embedps_server.machine.machine import Machine
 from embedps_server.shard.services import ShardServices
@@ -26,6 +34,7 @@ from tests.simulation.disks import SHARED, Drive, MemoryDisk
 from tests.simulation.model_etcd import ModelEtcd
 from tests.simulation.network import Network
 from tests.simulation.scheduler import ClientThreads, Process, Signal
+from tests.simulation.seating import Seating
 
 FOLDER, _NOWHERE = Path("/data"), Listener("", 0)
 # Clients wait through any run of faults.
@@ -40,13 +49,16 @@ class Node:
         self.drive, self.process, self.server = Drive(), None, None
         # It is called before each change to the disk.
         self.before_change = lambda: None
+        # Of a replica.
+        self.epoch = self.shard = None
+        self.is_removed = False
 
     @property
     def is_up(self):
         return self.process is not None and self.process.is_alive
 
     def start(self):
-        if self.is_up:
+        if self.is_up or self.is_removed:
             return
         cluster = self._cluster
         self.process = process = cluster.new_process(self.name)
@@ -90,32 +102,47 @@ class Cluster:
         self.network, self.shared, self._processes = Network(scheduler), Drive(), []
         self.observer = self.new_process("observer")
         self.etcd = ModelEtcd(self.network) if plan.uses_etcd else None
-        self._settings = {"checkpoint_dir": SHARED, "durability": plan.durability, "replicas": plan.replicas}
-        # By seat.
-        self.replicas = [
-            Node(self, f"shard{shard}-{replica}:1", self._shard_server(shard, replica))
-            for replica in range(plan.replicas)
-            for shard in range(plan.shards)
-        ]
+        self._settings = {"checkpoint_dir": SHARED, "durability": plan.durability}
+        # Every replica that there has been, by name.
+        self.by_name = {}
+        self.seating = Seating(self, Formation(FIRST_EPOCH, plan.shards, plan.replicas))
         names = [f"coordinator{number}:1" for number in range(2 if plan.uses_etcd else 1)]
         self.coordinators = [Node(self, name, self._coordinator_server(name)) for name in names]
-        self.nodes = self.replicas + self.coordinators
+
+    @property
+    def replicas(self):
+        return [node for node in self.by_name.values() if not node.is_removed]
+
+    @property
+    def nodes(self):
+        return self.replicas + self.coordinators
 
     def new_process(self, name):
         self._processes.append(Process(self.scheduler, name, self.plan.drift))
         return self._processes[-1]
 
-    def replicas_of(self, shard):
-        return self.replicas[shard :: self.plan.shards]
-
-    def _shard_server(self, shard, replica):
-        config = ShardConfig(shard, self.plan.shards, _NOWHERE, FOLDER, replica=replica, **self._settings)
+    def new_replica(self, formation, seat):
+        replica, shard = divmod(seat, formation.shards)
 
         def serve(machine):
+            counts = {"replica": replica, "replicas": self.seating.replicas_at_start(formation)}
+            config = ShardConfig(
+                shard, formation.shards, _NOWHERE, FOLDER, epoch=formation.epoch, **counts, **self._settings
+            )
             services = ShardServices(config, 1 << 30, None, machine)
             return services, services.all
 
-        return serve
+        node = Node(self, f"shard{shard}-{replica}-{len(self.by_name)}:1", serve)
+        node.epoch, node.shard = formation.epoch, shard
+        self.by_name[node.name] = node
+        return node
+
+    def in_charge(self):
+        """Each coordinator that believes it is, with its process."""
+        offices = [(node.server, node.process) for node in self.coordinators if node.server is not None]
+        return [
+            (office.coordinator, process) for office, process in offices if office.coordinator is not None
+        ]
 
     def _coordinator_server(self, name):
         access = EtcdAccess(("etcd:1",), "simulated") if self.etcd else None
@@ -124,6 +151,7 @@ class Cluster:
             _NOWHERE,
             FOLDER,
             addresses,
+            replicas=self.plan.replicas,
             min_replicas=self.plan.min_replicas,
             etcd=access,
             address=name,
@@ -134,6 +162,7 @@ class Cluster:
             if shared := access and EtcdCatalog(access):
                 shared._etcd = self.etcd.client(machine.clock)
             office = Office(config, shared, machine)
+            self.seating.tell(office)
             return office, [Front(office, config.security, machine).service()]
 
         return serve
@@ -149,14 +178,13 @@ class Cluster:
         """An operator's request, which may well be refused."""
 
         def ask(coordinator):
-            with contextlib.suppress(embedps.Error):
+            with contextlib.suppress(embedps.Error, IndexError):
                 replicas = coordinator.describe().shards[shard].replicas
                 if not if_all_answer or all(each.role != "down" for each in replicas):
                     coordinator.PromoteReplica(PromoteReplicaRequest(shard=shard, **fields), None)
 
-        for node in self.coordinators:
-            if node.server is not None and node.server.coordinator is not None:
-                node.process.spawn(ask, node.server.coordinator)
+        for coordinator, process in self.in_charge():
+            process.spawn(ask, coordinator)
 
     def start_client(self, name, work):
         process = self.new_process(name)

@@ -3,6 +3,8 @@
 import logging
 from collections import Counter
 
+from embedps_server.coordinator.epochs import groups_of
+from embedps_server.layout import present_formation
 from tests.simulation import model_etcd
 from tests.simulation.cluster import FOLDER
 
@@ -12,7 +14,6 @@ _log = logging.getLogger("embedps.simulation")
 class Faults:
     def __init__(self, cluster, client_names):
         self._cluster, self._scheduler, self._random = cluster, cluster.scheduler, cluster.random
-        self._names = [*(node.name for node in cluster.nodes), *client_names, model_etcd.NAME]
         self._clients = client_names
         kinds = [self.kill, self.crash, self.pause, self.partition, self.isolate, self.stop, self.snapshot]
         kinds += [self.cut_power, self.lose_disk, self.delete_folder, self.hand_over]
@@ -20,7 +21,11 @@ class Faults:
         self._is_on = False
         self.counts = Counter()
         # Lives of which the disk may lack records.
-        self._doomed = set()
+        self._doomed, self._erased = set(), set()
+
+    @property
+    def _names(self):
+        return [*(node.name for node in self._cluster.nodes), *self._clients, model_etcd.NAME]
 
     @property
     def have_destroyed(self):
@@ -40,7 +45,12 @@ class Faults:
         for node in self._cluster.nodes:
             node.before_change = lambda: None
 
-    def _strike(self):
+    def aim_at_a_switch(self):
+        """It is over too soon for many faults to hit it by chance."""
+        if self._random.random() < 0.7:
+            self._scheduler.after(self._random.random() * 0.1, self._strike, False)
+
+    def _strike(self, goes_on=True):
         if self._is_on:
             random, cluster = self._random, self._cluster
             node = random.choice(cluster.nodes if random.random() < 0.4 else cluster.replicas)
@@ -50,7 +60,8 @@ class Faults:
                 _log.info("FAULT %s %s", kind.__name__, node.name)
             # Often two at once.
             gap = 0.001 if random.random() < 0.3 else random.expovariate(1 / cluster.plan.fault_gap)
-            self._scheduler.after(gap, self._strike)
+            if goes_on:
+                self._scheduler.after(gap, self._strike)
 
     def _seconds(self):
         return self._random.random() * self._random.choice([0.2, 1.0, 6.0])
@@ -58,30 +69,43 @@ class Faults:
     def _restart_later(self, node):
         self._scheduler.after(self._seconds(), lambda: self._is_on and node.start())
 
-    def _shard_of(self, node):
-        return self._cluster.replicas.index(node) % self._cluster.plan.shards
-
-    def survivors(self, shard):
-        """The replicas that are in step, and whose disks have all of it."""
-        nodes, members = self._cluster.replicas_of(shard), self._cluster.catalog().groups[shard].in_step
+    def survivors(self, epoch, shard, staying=False):
+        """The replicas that are in step, and whose disks have all of it. Some may be about to be dropped."""
+        cluster, catalog = self._cluster, self._cluster.catalog()
+        if not (groups := groups_of(catalog, epoch)) or not cluster.seating.knows(epoch):
+            return []
+        nodes, members = cluster.seating.replicas_of(catalog, epoch, shard), groups[shard].in_step
+        if staying and cluster.plan.reshapes:
+            leaving = catalog.move.replica if catalog.HasField("move") else None
+            members = [each for each in members if each.replica < 2 and each.replica != leaving]
         return [
             node
             for node, life in ((nodes[member.replica], member.life) for member in members)
             if life not in self._doomed and node.stored_life() == life and self._has_snapshot(node)
         ]
 
+    def _is_heir(self, node):
+        return node.epoch == self._cluster.catalog().scaling.epoch
+
+    def _is_left_over(self, node):
+        catalog = self._cluster.catalog()
+        return node.epoch not in (present_formation(catalog).epoch, catalog.scaling.epoch)
+
     def _has_snapshot(self, node):
         return any(name.startswith("snapshot") and "." not in name for name in node.disk().children(FOLDER))
 
     def _may_destroy(self, node):
-        if node not in self._cluster.replicas or not set(self.survivors(self._shard_of(node))) - {node}:
+        if node not in self._cluster.replicas or self._cluster.plan.has_single_replicas:
+            return False
+        can_copy_again = self._is_heir(node) and not self._cluster.catalog().scaling.retirement
+        if not (can_copy_again or set(self.survivors(node.epoch, node.shard, staying=True)) - {node}):
             return False
         self._doomed.add(node.stored_life())
         return True
 
     def may_kill(self, node):
         """One whose folder was deleted has its rows only in memory for a while."""
-        is_fragile = node in self._cluster.replicas and not (node.stored_life() and self._has_snapshot(node))
+        is_fragile = node in self._erased and not (node.stored_life() and self._has_snapshot(node))
         return node.is_up and (not is_fragile or self._may_destroy(node))
 
     def kill(self, node):
@@ -137,14 +161,16 @@ class Faults:
         node.process.spawn(node.server.shard.storage.snapshots.request)
 
     def hand_over(self, node):
-        """An operator makes it the primary."""
+        """An operator names its shard's primary."""
         if node not in self._cluster.replicas:
             return False
-        replica, shard = divmod(self._cluster.replicas.index(node), self._cluster.plan.shards)
-        self._cluster.promote(shard, replica=replica)
+        self._cluster.promote(node.shard, replica=self._random.randrange(3))
 
     def cut_power(self, node):
         loses_records = node in self._cluster.replicas and self._cluster.plan.durability == "journal"
+        if loses_records and (self._is_left_over(node) or (self._is_heir(node) and not node.stored_life())):
+            # What a scaling depends on must be on the disk.
+            loses_records = False
         is_safe = not loses_records and (node not in self._cluster.replicas or self.may_kill(node))
         if not (is_safe or self._may_destroy(node)):
             return False
@@ -163,4 +189,5 @@ class Faults:
     def delete_folder(self, node):
         if not self._may_destroy(node):
             return False
+        self._erased.add(node)
         node.drive.erase()

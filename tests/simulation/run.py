@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from random import Random
 from unittest import mock
 
+from embedps_server.layout import layout_of, present_formation
 from embedps_server.log import spares
 from embedps_server.shard.replica import parcels
+from embedps_server.store.succession import bequest
 from tests.simulation import workload
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
@@ -21,6 +23,10 @@ _EVENTS = {
     "unacknowledged records": "logs cut",
     "has taken charge": "coordinators that took charge",
     "operator promoted": "promotions out of step",
+    "scaled to": "scalings",
+    "giving the scaling up": "scalings given up",
+    "the old shards go on": "switches given up",
+    "has moved": "moves",
 }
 
 
@@ -32,6 +38,9 @@ class Plan:
     durability: str
     uses_etcd: bool
     changes_tables: bool
+    # Whether it is scaled and its replicas move, and whether a shard may then have a single one.
+    reshapes: bool
+    has_single_replicas: bool
     loss: float
     lateness: float
     repetition: float
@@ -43,10 +52,14 @@ class Plan:
         def rate():
             return random.choice([0, 0.01, 0.1]) * random.random()
 
+        reshapes = random.random() < 0.4
+        has_single_replicas = reshapes and random.random() < 0.5
         return cls(
             shards=random.choice([1, 1, 2]),
-            replicas=random.choice([2, 2, 3]),
-            min_replicas=random.choice([1, 1, 1, 2]),
+            replicas=random.choice([1, 1, 2] if has_single_replicas else [2, 2, 3]),
+            min_replicas=1 if has_single_replicas else random.choice([1, 1, 1, 2]),
+            reshapes=reshapes,
+            has_single_replicas=has_single_replicas,
             durability=random.choice(["journal", "journal", "fsync"]),
             uses_etcd=random.random() < 0.5,
             changes_tables=random.random() < 0.4,
@@ -64,9 +77,12 @@ class Trace(logging.Handler):
     def __init__(self, scheduler):
         super().__init__()
         self._scheduler, self.lines, self.surprises = scheduler, [], []
+        self.at_a_switch = lambda: None
 
     def emit(self, record):
         self.lines.append(f"{self._scheduler.now:10.6f} {self.format(record)}")
+        if record.msg.startswith("switching"):
+            self.at_a_switch()
         if record.exc_info:
             self.surprises.append(self.lines[-1])
 
@@ -77,6 +93,7 @@ class Run:
         self.plan, self.trace = Plan.draw(self._scheduler.random), Trace(self._scheduler)
         self._cluster = Cluster(self._scheduler, self.plan)
         self._faults, self._work = Faults(self._cluster, workload.NAMES), workload.Workload(self._cluster)
+        self.trace.at_a_switch = self._faults.aim_at_a_switch
 
     def __call__(self):
         """Returns counts of what happened, or raises."""
@@ -90,6 +107,7 @@ class Run:
             stack.enter_context(
                 mock.patch.object(parcels, "PIECE_BYTES", self._scheduler.random.choice([512, 8192]))
             )
+            stack.enter_context(mock.patch.multiple(bequest, PAGE_BYTES=400, IDS_PER_PAGE=16))
             stack.enter_context(closing(self._cluster))
             self._phases()
         assert not self.trace.surprises, self.trace.surprises[0]
@@ -119,9 +137,13 @@ class Run:
             node.start()
         self._as_client("the tables", work.create_tables)
         work.start()
+        if self.plan.reshapes:
+            cluster.seating.begins_moves = self._scheduler.random.random() < 0.4
+            cluster.seating.keep_following()
         faults.begin()
         self._scheduler.run(_FAULTY_SECONDS)
         faults.end()
+        cluster.seating.begins_moves = work.begins_scalings = False
 
         gone = self._minority()
         logging.getLogger("embedps").info("HEALED but for %s", [node.name for node in gone])
@@ -132,9 +154,7 @@ class Run:
         def has_progressed():
             # A drop that was under way may have left only one that is gone in step.
             for node in cluster.nodes:
-                if node not in gone or any(
-                    faults.survivors(shard) == [node] for shard in range(self.plan.shards)
-                ):
+                if node not in gone or (node.epoch and self._is_needed(node)):
                     node.start()
             return (work.acknowledged >= wanted).all()
 
@@ -143,15 +163,29 @@ class Run:
         for node in gone:
             node.start()
         self._await("the clients to end", lambda: not work.running)
+        self._await("the last move", self._is_in_shape)
         self._as_client("equal replicas", work.check_the_end)
+
+    def _is_needed(self, node):
+        """A single replica has no minority, and a scaling or a move may have left one."""
+        survivors = self._faults.survivors(node.epoch, node.shard)
+        return survivors == [node] or (self.plan.reshapes and len(survivors) < max(self.plan.min_replicas, 1))
+
+    def _is_in_shape(self):
+        layout = layout_of(catalog := self._cluster.catalog())
+        return layout.present == present_formation(catalog) and not (layout.move or layout.is_scaling)
 
     def _minority(self):
         """A replica of each shard and a coordinator, where the others can do without them."""
         cluster, random, plan = self._cluster, self._scheduler.random, self.plan
         gone = [random.choice(cluster.coordinators)] if plan.uses_etcd else []
-        for shard in range(plan.shards if plan.replicas > plan.min_replicas else 0):
-            node = random.choice(cluster.replicas_of(shard))
-            if set(self._faults.survivors(shard)) - {node}:
+        epoch, shards, replicas = present_formation(cluster.catalog())
+        is_steady = not plan.reshapes or plan.min_replicas == 1
+        for shard in range(shards if replicas > plan.min_replicas and is_steady else 0):
+            node = random.choice(
+                [each for each in cluster.replicas if (each.epoch, each.shard) == (epoch, shard)]
+            )
+            if set(self._faults.survivors(epoch, shard)) - {node}:
                 gone.append(node)
         return gone
 
@@ -159,9 +193,10 @@ class Run:
         """A primary may lose its disk just as its wish to drop the others is granted. They have it all."""
         cluster = self._cluster
         if self._faults.have_destroyed:
-            for shard, group in enumerate(cluster.catalog().groups):
-                nodes = cluster.replicas_of(shard)
+            epoch = present_formation(catalog := cluster.catalog()).epoch
+            for shard, group in enumerate(catalog.groups if cluster.seating.knows(epoch) else ()):
+                nodes = cluster.seating.replicas_of(catalog, epoch, shard)
                 if all(nodes[member.replica].stored_life() != member.life for member in group.in_step):
-                    for node in nodes:
+                    for node in filter(None, nodes):
                         node.start()
                     cluster.promote(shard, accept_loss=True, if_all_answer=True)

@@ -6,6 +6,7 @@ import pytest
 
 from embedps_server.replication import election, life
 from embedps_server.replication.primary import Primary
+from embedps_server.store.state import ShardState
 from tests.simulation.run import Run
 
 _CONFIRMS = Primary.confirms
@@ -42,12 +43,17 @@ def count_a_rebooted_replica_as_in_step(patch):
     patch.setattr(life, "life_goes_on", lambda stored, has_state, _boot: has_state)
 
 
+def serve_after_retiring(patch):
+    patch.setattr(ShardState, "check_serving", lambda _self: None)
+
+
 # With a seed that is known to find each, to save time. If that no longer does, later ones are tried.
 BUGS = {
     reply_before_the_backup_has_the_record: 15,
     promote_a_replica_that_is_out_of_step: 66,
     read_without_asking_the_backups: 33,
     count_a_rebooted_replica_as_in_step: 15,
+    serve_after_retiring: 0,
 }
 
 

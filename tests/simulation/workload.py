@@ -1,13 +1,16 @@
 """Clients that check what they are told."""
 
+import contextlib
+
 import numpy as np
 
 import embedps
+from embedps_server.layout import present_formation
 
 TRAINERS = 2
-# One for each shard, if there are two.
-IDS = np.array([0, 1])
-NAMES = [*(f"trainer{number}" for number in range(TRAINERS)), "reader", "operator"]
+# One for each shard, if there are three.
+IDS = np.array([0, 1, 2])
+NAMES = [*(f"trainer{number}" for number in range(TRAINERS)), "reader", "operator", "scaler", "keeper"]
 
 
 class Workload:
@@ -15,7 +18,7 @@ class Workload:
 
     def __init__(self, cluster):
         self._cluster, self._random = cluster, cluster.random
-        self.is_on, self.running = True, 0
+        self.is_on, self.running, self.begins_scalings = True, 0, True
         # Of each trainer's pushes.
         self.begun, self.acknowledged = np.zeros(TRAINERS), np.zeros(TRAINERS)
         # By row, the most that was acknowledged or that anybody has read.
@@ -23,12 +26,13 @@ class Workload:
 
     def create_tables(self, client, _clock):
         client.create_table(
-            "sums", TRAINERS, index_num=2, optimizer=embedps.optim.SGD(1.0), initializer="zeros"
+            "sums", TRAINERS, index_num=len(IDS), optimizer=embedps.optim.SGD(1.0), initializer="zeros"
         )
+        client.create_table("kept", 1, 200, initializer="zeros")
         client.create_table(
             "churn",
             3,
-            12,
+            15,
             optimizer=embedps.optim.Adam(0.1),
             admit_after=self._random.choice([1, 2]),
             eviction=self._random.choice(["lru", "lfu"]),
@@ -38,7 +42,8 @@ class Workload:
 
     def start(self):
         works = [lambda *given, number=number: self._train(number, *given) for number in range(TRAINERS)]
-        for name, work in zip(NAMES, [*works, self._read, self._operate], strict=True):
+        works += [self._read, self._operate, *[self._scale, self._keep] * self._cluster.plan.reshapes]
+        for name, work in zip(NAMES, works, strict=False):
             self.running += 1
             self._cluster.start_client(name, lambda *given, work=work: self._run(work, *given))
 
@@ -74,7 +79,11 @@ class Workload:
             clock.sleep(self._random.random() * 0.5)
             # As a client that has not heard of the last elections would.
             for link in client._connection.links:
-                link.move_to(self._random.choice(self._cluster.replicas_of(link.index)).name)
+                known, nodes = self._cluster.by_name[link.address], self._cluster.replicas
+                peers = [
+                    each.name for each in nodes if (each.epoch, each.shard) == (known.epoch, known.shard)
+                ]
+                link.move_to(self._random.choice(peers or [link.address]))
             self._checked(lambda: sums.get(IDS, insert=False))
 
     def _operate(self, client, clock):
@@ -88,13 +97,47 @@ class Workload:
                 client.restore("saved")
                 client.delete_checkpoint("saved")
             else:
-                client.table("churn").alter(capacity=self._random.randint(8, 16))
+                client.table("churn").alter(capacity=self._random.randint(12, 18))
             assert (copy.get(IDS, insert=False) >= floor).all(), "a copy lacks an update"
             client.drop_table("copy")
 
+    def _scale(self, client, clock):
+        plan, random = self._cluster.plan, self._random
+        while self.begins_scalings:
+            if random.random() < 0.2:
+                self._cluster.start_client("canceller", self._cancel)
+            try:
+                client.scale(
+                    random.randint(1, 3), random.choice([1, 1, 2] if plan.has_single_replicas else [2, 3])
+                )
+            except embedps.Error as error:
+                assert "it was cancelled" in str(error) or "is moving" in str(error), error  # noqa: PT017
+            clock.sleep(random.random() * 2)
+
+    def _cancel(self, client, clock):
+        clock.sleep(self._random.random() * 2)
+        with contextlib.suppress(embedps.NotFound):
+            client.cancel_scaling()
+
+    def _keep(self, client, clock):
+        """The only one to use its table, whose rows come and go."""
+        table, random, rows = client.table("kept"), self._random, {}
+        while self.is_on:
+            clock.sleep(random.random() * 0.3)
+            ids = random.sample(range(40), 8)
+            expected = [rows.get(id_, 0) for id_ in ids]
+            assert table.get(ids, insert=False)[:, 0].tolist() == expected, "a stale read or a lost update"
+            if random.random() < 0.6:
+                rows |= dict.fromkeys(ids, value := random.randint(1, 1 << 20))
+                table.put(ids, np.full((len(ids), 1), value, np.float32))
+            else:
+                assert table.erase(ids) == sum(rows.pop(id_, 0) > 0 for id_ in ids), (
+                    "an erasure counted twice"
+                )
+        assert sorted(table.get_keys()) == sorted(rows), "a stale read or a lost update"
+
     def check_the_end(self, client, _clock):
         assert client.table("sums").get(IDS, insert=False).tolist() == [self.acknowledged.tolist()] * len(IDS)
-        assert [table.name for table in client.tables()] == ["churn", "sums"]
-        assert [each.replicas for each in client.verify()] == [
-            self._cluster.plan.replicas
-        ] * self._cluster.plan.shards
+        assert [table.name for table in client.tables()] == ["churn", "kept", "sums"]
+        _, shards, replicas = present_formation(self._cluster.catalog())
+        assert [each.replicas for each in client.verify()] == [replicas] * shards

@@ -1,6 +1,7 @@
 """Scaling in-process servers as any stub would, one question at a time."""
 
 import uuid
+from functools import partial
 
 import embedps
 from embedps.v1.coordinator_pb2 import Attempt
@@ -10,11 +11,12 @@ from tests.replication.groups import ask
 class Scaling:
     def __init__(self, servers, timeout=60, **counts):
         self._servers, self._counts = servers, counts
-        cluster = ask(servers.address, "GetCluster", follows_scaling=True).id
+        self._ask = partial(ask, servers.address, token=servers.coordinator_config.security.token)
+        cluster = self._ask("GetCluster", follows_scaling=True).id
         self._attempt = Attempt(id=uuid.uuid4().hex, timeout=timeout, cluster=cluster)
 
     def ask(self):
-        return ask(self._servers.address, "Scale", attempt=self._attempt, **self._counts)
+        return self._ask("Scale", attempt=self._attempt, **self._counts)
 
     def finish(self):
         while True:

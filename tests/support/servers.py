@@ -184,7 +184,7 @@ class Servers:
             seat = move.replica * present.shards + move.shard
             if move.stage == Move.DONE:
                 return self._end_move(coordinator, present, seat)
-            wanted["arrival"] = present, seat
+            wanted["arrival"] = present._replace(replicas=max(present.replicas, 2)), seat
         for key in self.guests.keys() - wanted.keys():
             self.guests.pop(key).discard()
         for key in wanted.keys() - self.guests.keys():
@@ -248,6 +248,10 @@ class Servers:
         server, self.coordinator = self.coordinator, None
         if server is not None:
             server.stop()
+
+    def restart_coordinator(self):
+        self.stop_coordinator()
+        self.start_coordinator()
 
     def stop(self):
         self._running.close()

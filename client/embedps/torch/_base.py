@@ -9,7 +9,6 @@ optimizer holds the anchor itself, so its `zero_grad()` drops nothing, even befo
 """
 
 import math
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,8 +35,6 @@ from embedps.torch._tracing import refuse_tracing
 _MARK = -1e-20
 # A loop may step the tables less often than the dense weights, but not this much less.
 _MOST_ITERATIONS_WITHOUT_STEP = 100
-# One backward pass has a thread for each device, and a module may be called on several.
-_RECORDING = threading.RLock()
 
 
 class _Recorded(NamedTuple):
@@ -105,10 +102,6 @@ class TableModule(nn.Module):
         return self._record
 
     def _record(self, gradients: Sequence[SparseGradient]) -> None:
-        with _RECORDING:
-            self._add_to_record(gradients)
-
-    def _add_to_record(self, gradients: Sequence[SparseGradient]) -> None:
         anchor = self._settle()
         if self._gradients is None and self._is_converted:
             self._gradients = Gradients([self], through_anchors=True)
@@ -159,8 +152,7 @@ class TableModule(nn.Module):
 
     def _stand_in(self, records: dict[int, Record], anchor: nn.Parameter) -> None:
         stand_in = nn.Parameter(anchor.detach(), anchor.requires_grad)
-        # A copy from the host is complete on return, so any stream may read the mark.
-        stand_in.grad = torch.full_like(anchor, _MARK, device="cpu").to(anchor.device)
+        stand_in.grad = torch.full_like(anchor, _MARK)
         self._recorded = _Recorded(anchor, anchor.requires_grad, records)
         self._parameters["anchor"] = stand_in
 

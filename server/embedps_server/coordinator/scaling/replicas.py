@@ -3,7 +3,6 @@
 from embedps._core.errors import Unavailable
 from embedps.v1.coordinator_pb2 import Operation
 from embedps.v1.storage_pb2 import Catalog
-from embedps_server.coordinator.epochs import add_groups
 from embedps_server.coordinator.scaling.task import Task, finish, names_of
 from embedps_server.layout import present_formation
 
@@ -33,7 +32,6 @@ class ReplicaCountChange(Task):
 
     def _ask_for_it(self, catalog: Catalog) -> None:
         catalog.replicas = self._after.replicas
-        add_groups(catalog)
 
     def _count(self, sizes: list[int], lagging: dict[tuple[int, int], int], added: int) -> None:
         left = sum(max(sizes[shard] - received, 0) for (shard, _), received in lagging.items())

@@ -10,6 +10,7 @@ from embedps.v1.coordinator_pb2 import Operation, ScaleRequest, ScalingStatus
 from embedps.v1.replication_pb2 import Group
 from embedps.v1.storage_pb2 import Catalog, Counts, Failure, Scaling
 from embedps_server.config import MAX_REPLICAS, MAX_SHARDS, CoordinatorConfig
+from embedps_server.coordinator.epochs import add_groups
 from embedps_server.coordinator.scaling.replicas import ReplicaCountChange
 from embedps_server.coordinator.scaling.shards import ShardCountChange
 from embedps_server.coordinator.scaling.task import ANSWER_SECONDS, Task
@@ -176,3 +177,6 @@ def _begin(catalog: Catalog, scaling: Scaling) -> None:
         )
         if scaling.after.replicas > 1:
             catalog.scaling.groups.extend(Group() for _ in range(scaling.after.shards))
+    else:
+        # At once: a replica that restarts from now on is told of the others, and waits to be elected.
+        add_groups(catalog)

@@ -112,6 +112,7 @@ class ShardCountChange(Task):
         self._edit(number_it)
         number, began = self._transactions.catalog.last_retirement, self._now()
         self.status.phase, self._syncs = "switching", 0
+        _log.info("switching to the new shards: the old ones retire")
         try:
             self._ask(self._sources, "Retire", self._about(self._sources, number), self._silence)
             while (work := self._inherit(number, is_final=True)).unfinished:

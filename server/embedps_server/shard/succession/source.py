@@ -17,7 +17,7 @@ from embedps_server.store.sessions import Session
 from embedps_server.store.state import ShardState
 from embedps_server.store.stored_sessions import stored_floors, stored_session
 from embedps_server.store.succession import bequest, columns
-from embedps_server.store.succession.bequest import Census, Page, Share
+from embedps_server.store.succession.bequest import Census, Page, Portion
 from embedps_server.store.table import Table
 
 # With a page's other sessions, it must fit a message.
@@ -97,21 +97,21 @@ class Source:
         return state
 
     def _page(self, state: ShardState, table: Table, request: BequeathRequest) -> tuple[columns.Types, Page]:
-        share, part, position = Share(table, request.heir, request.heirs), request.part, request.position
+        portion, part, position = Portion(table, request.heir, request.heirs), request.part, request.position
         if part == BequeathRequest.ERASURES:
-            return columns.IDS, share.erasures(position)
+            return columns.IDS, portion.erasures(position)
         if part == BequeathRequest.CHANGES:
-            return columns.row_types(table.share), share.changes(request.since, position)
+            return columns.row_types(table.share), portion.changes(request.since, position)
         if part == BequeathRequest.NAMED_ROWS:
-            return columns.row_types(table.share), share.named_rows(np.frombuffer(request.ids, np.int64))
+            return columns.row_types(table.share), portion.named_rows(np.frombuffer(request.ids, np.int64))
         is_order = part == BequeathRequest.ORDER
         if (key := (state.process, request.retirement, request.table, part)) not in self._censuses:
             self._censuses[key] = Census.of(table.directory if is_order else table.waiting.directory)
         if is_order:
-            return {**columns.order_types(table.share), **columns.RANK}, share.order(
+            return {**columns.order_types(table.share), **columns.RANK}, portion.order(
                 self._censuses[key], position
             )
-        return {**columns.WAITING, **columns.RANK}, share.waiting(self._censuses[key], position)
+        return {**columns.WAITING, **columns.RANK}, portion.waiting(self._censuses[key], position)
 
 
 def _add_sessions(state: ShardState, request: BequeathRequest, reply: Bequest) -> None:

@@ -41,7 +41,7 @@ def rows_per_page(share: TableShare) -> int:
     return max(PAGE_BYTES // columns.bytes_per_id(columns.row_types(share)), 1)
 
 
-class Share:
+class Portion:
     """The ids of one heir. Its methods need the shard's lock."""
 
     def __init__(self, table: Table, heir: int, heirs: int) -> None:
