@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import embedps
-from benchmarks.harness.workload import scramble
+from benchmarks.harness.workload import Ids, Workload, scramble
 
 
 class SteadyCaller:
@@ -30,10 +30,13 @@ class SteadyCaller:
         self._stopping.set()
         return self._calling.result()
 
+    def _batch(self, _step: int) -> Ids:
+        return scramble(self._random.integers(self._rows, size=len(self._gradients)))
+
     def _call_until_stopped(self) -> list[tuple[float, float]]:
         calls = []
         while not self._stopping.wait(self._pause):
-            ids = scramble(self._random.integers(self._rows, size=len(self._gradients)))
+            ids = self._batch(len(calls) // 2)
             start = time.monotonic()
             lookup = self._table.lookup(ids)
             middle = time.monotonic()
@@ -43,3 +46,19 @@ class SteadyCaller:
 
     def close(self) -> None:
         self._client.close()
+
+
+class SteadyTrainer(SteadyCaller):
+    """The reference step. Batches take too long to draw, so they come round again, with other rare ids."""
+
+    _BATCHES, _COMMON_IDS = 100, 10_000
+
+    def __init__(self, connection: dict[str, Any], table: str, workload: Workload) -> None:
+        super().__init__(connection, table, workload.capacity, workload.samples * workload.features, 0.0)
+        self._gradients = workload.gradients().reshape(self._gradients.shape)
+        self._numbers = [workload.numbers(step).ravel() for step in range(self._BATCHES)]
+        self._is_rare = [each % workload.vocabulary >= self._COMMON_IDS for each in self._numbers]
+
+    def _batch(self, step: int) -> Ids:
+        rounds, position = divmod(step, self._BATCHES)
+        return scramble(self._numbers[position] + self._is_rare[position] * (rounds << 40))
