@@ -53,6 +53,7 @@ check-versions:
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.durability.chaos --faults 200
 	$(BIN)/python -m tests.durability.chaos --faults 300 --replicas 2
+	$(BIN)/python -m tests.durability.chaos --scale
 
 simulate: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.simulation.seeds --seeds 10000

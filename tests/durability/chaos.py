@@ -11,12 +11,13 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 
 import embedps
 from embedps_server import LocalCluster
-from tests.durability import chaos_faults
+from tests.durability import chaos_faults, chaos_scaling
 from tests.support.servers import Servers
 from tests.support.sums import DIM, IDS, sums_table
 
@@ -55,10 +56,11 @@ def _train(address, number, seed, started, stop):
     return tally, counts
 
 
-def _train_with_adam(address, goes_on):
+def _train_with_adam(address, capacity, goes_on):
     """Gradients depend on what was read and arrive a step late, so any difference spreads."""
     with embedps.connect(address, timeout=120) as client:
-        table = client.create_table("chaos adam", 16, 2500, optimizer=embedps.optim.Adam(0.01), admit_after=2)
+        adam = embedps.optim.Adam(0.01)
+        table = client.create_table("chaos adam", 16, capacity, optimizer=adam, admit_after=2)
         random, seen, steps = np.random.default_rng(1), hashlib.sha256(), 0
         previous = table.lookup([0])
         while goes_on(steps):
@@ -70,9 +72,9 @@ def _train_with_adam(address, goes_on):
         return steps, seen.hexdigest(), table.stats().evictions
 
 
-def _train_with_adam_until(address, started, stop):
+def _train_with_adam_until(address, capacity, started, stop):
     started.wait(120)
-    return _train_with_adam(address, lambda _steps: not stop.is_set())
+    return _train_with_adam(address, capacity, lambda _steps: not stop.is_set())
 
 
 def _strike(client, faults, random, has_failed):
@@ -96,29 +98,32 @@ def _strike(client, faults, random, has_failed):
     return counts
 
 
-def run(address, faults, seed=0):
+def run(address, faults, seed=0, scales=False):
     """Returns what happened, as counts."""
+    # Which rows are evicted depends on the number of shards.
+    capacity = 20_000 if scales else 2500
     random, spawn = np.random.default_rng(seed), multiprocessing.get_context("spawn")
     counts = Counter({"shard kills": 0, "coordinator kills": 0, "trainer errors": 0})
     with (
         spawn.Manager() as manager,
         ProcessPoolExecutor(len(TRANSPORTS) + 1, spawn) as processes,
-        embedps.connect(address) as client,
+        embedps.connect(address, timeout=120) as client,
     ):
         started, stop = manager.Barrier(len(TRANSPORTS) + 2), manager.Event()
         trainers = [processes.submit(_train, address, n, seed, started, stop) for n in range(len(TRANSPORTS))]
-        adam = processes.submit(_train_with_adam_until, address, started, stop)
+        adam = processes.submit(_train_with_adam_until, address, capacity, started, stop)
         try:
             started.wait(120)
-            counts.update(
-                _strike(client, faults, random, lambda: any(each.done() for each in [*trainers, adam]))
+            strike = (
+                partial(chaos_scaling.strike, address, client) if scales else partial(_strike, client, faults)
             )
+            counts.update(strike(random, lambda: any(each.done() for each in [*trainers, adam])))
             counts["replicas verified"] = sum(each.replicas for each in client.verify())
         finally:
             stop.set()
         disturbed = adam.result()
         with Servers(shards=len(client.status().shards)) as calm:
-            undisturbed = _train_with_adam(calm.address, lambda steps: steps < disturbed[0])
+            undisturbed = _train_with_adam(calm.address, capacity, lambda steps: steps < disturbed[0])
         counts["steps with Adam"], counts["evictions"] = disturbed[0], disturbed[2]
         counts["runs with Adam that differ"] = int(disturbed != undisturbed)
         expected = np.zeros((len(IDS), DIM), np.int64)
@@ -142,9 +147,10 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", action="store_true", help="Scale the cluster, and kill in each phase.")
     arguments = parser.parse_args()
     with LocalCluster(shards=2, replicas=arguments.replicas) as cluster:
-        counts = run(cluster.address, arguments.faults, arguments.seed)
+        counts = run(cluster.address, arguments.faults, arguments.seed, arguments.scale)
     for name, count in counts.items():
         print(f"{count:>9,}  {name}")
     sys.exit(bool(counts["trainer errors"] or counts["wrong rows"] or counts["runs with Adam that differ"]))

@@ -110,7 +110,7 @@ def reshape(group: Group, sightings: Sequence[Sighting], wanted: Shape) -> Decis
         if shape.moving is not None:
             wanted = Shape(shape.replicas - 1)
         numbers = {replica: replica for replica in numbers if replica < wanted.replicas}
-        cause = f"the shard now has {wanted.replicas} replicas"
+        cause = f"the number of replicas is now {wanted.replicas}"
         if any(member.replica not in numbers for member in members) and not numbers.keys() <= set(safe):
             return None
     if not (staying := [replica for replica in safe if replica in numbers]):

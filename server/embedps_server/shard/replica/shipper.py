@@ -55,6 +55,10 @@ class Shipper:
         lead = self._lead
         while not lead.is_over:
             try:
+                if not lead.addresses[self._replica]:
+                    self._give_up()
+                    yield self._pause(_FIRST_RETRY_SECONDS)
+                    continue
                 with ExitStack() as cleanup:
                     cleanup.callback(lead.limit, self._replica, None)
                     cleanup.callback(self._use_tail, None)
