@@ -20,7 +20,7 @@ class Session:
         self.id = id_
         self._lock = threading.RLock()
         self._last = 0
-        # The calls that may still be sent. The collector removes from it, so that must not need the lock.
+        # The calls that may still be sent, and those that have been given up since the last `issue`.
         self._pending: dict[weakref.ref[Call], int] = {}
 
     def issue(self, call: Call, ticket: Ticket) -> None:
@@ -29,13 +29,16 @@ class Session:
 
     def _issue(self, call: Call, ticket: Ticket) -> None:
         self._last += 1
-        # A callback written in Python could swallow a Ctrl-C.
-        self._pending[weakref.ref(call, self._pending.pop)] = self._last
+        self._pending[weakref.ref(call)] = self._last
         ticket.session, ticket.sequence = self.id, self._last
         # Each is asked, since Ctrl-C may release a call while its thread is here.
-        pending = self._pending.copy().items()
-        numbers = [number for other, number in pending if (alive := other()) and not alive.released]
-        ticket.lowest_pending = min(numbers, default=self._last)
+        lowest = self._last
+        for other, number in self._pending.copy().items():
+            if (alive := other()) and not alive.released:
+                lowest = min(lowest, number)
+            else:
+                self._pending.pop(other, None)
+        ticket.lowest_pending = lowest
 
     def close(self, call: Call) -> None:
         self._pending.pop(weakref.ref(call), None)

@@ -26,17 +26,19 @@ class Watch:
 
     def over(self, work: Callable[..., T], *arguments: Any) -> T:
         waiting = _Waiting()
-        key = weakref.ref(waiting, self._waiting.pop)
+        key = weakref.ref(waiting)
         try:
             self._waiting[key] = self._clock.monotonic()
             return work(*arguments)
         finally:
             self._waiting.pop(key, None)
-            del key
 
     def _work(self, clock: Clock) -> None:
         while not self._is_closed and self._relocate() is not None:
             clock.sleep(_LOOK_SECONDS)
+            for key in self._waiting.copy():
+                if key() is None:
+                    self._waiting.pop(key, None)
             now = clock.monotonic()
             if now - min(self._waiting.copy().values(), default=now) >= _LOOK_SECONDS:
                 self._look()
