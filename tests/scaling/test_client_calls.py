@@ -2,6 +2,9 @@
 
 import os
 import pickle
+import weakref
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +62,21 @@ def test_every_call_may_be_the_first_to_hear_of_it(servers, admin):
             assert call(handle, client), f"call {number}"
 
 
+def test_old_addresses_that_later_shards_have_and_a_late_answer_mislead_nobody(servers, client, admin):
+    add(table := sums_table(client), 1)
+    first, old = client._connection.get_cluster(), client._connection.open()
+    admin.scale(shards=3)
+    admin.scale(shards=2)
+    servers.follow()
+    for link, address in zip(old.links, servers.shard_addresses[::-1], strict=True):
+        link.move_to(address)
+    add(table, 1)
+    for topology in (old, client._connection.open()):
+        topology.follow(first)
+    assert [link.address for link in client._connection.links] == servers.shard_addresses
+    assert (add(table, 1).applied, sums(table)) == (len(IDS), [3])
+
+
 def test_a_call_that_fits_only_the_new_shards_is_not_refused(client, admin):
     table = client.create_table("t", 1, capacity=4, index_num=100, initializer="ones")
     admin.scale(shards=1)
@@ -68,14 +86,14 @@ def test_a_call_that_fits_only_the_new_shards_is_not_refused(client, admin):
 def test_the_old_shards_sockets_and_shared_memory_are_let_go(client, admin):
     add(table := sums_table(client), 1)
     links = client._connection.links
-    held = [link.sockets._idle[0].fileno() for link in links]
-    held = {os.readlink(f"/proc/self/fd/{fd}") for fd in held}
-    segments = {link.segments._idle[0].number for link in links}
+    held = {os.readlink(f"/proc/self/fd/{link.sockets._idle[0].fileno()}") for link in links}
+    segments = [weakref.ref(link.segments._idle[0]) for link in links]
     admin.scale(shards=3)
     add(table, 1)
-    with os.scandir("/proc/self/fd") as entries:
-        assert not held & {os.readlink(entry.path) for entry in entries if os.path.exists(entry.path)}
-    assert (len(segments), [link.segments._idle for link in links]) == (2, [[], []])
+    wait_until(lambda: not any(segment() for segment in segments), timeout=5)
+    for path in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            assert os.readlink(path) not in held
 
 
 def train_with_adam(client, name, between):

@@ -25,12 +25,15 @@ class ShardDigest:
 
 def verify(connection: Connection) -> list[ShardDigest]:
     connection.before_change("verify")
-    epoch = connection.get_cluster().epoch
-    while True:
-        digests = _digests(connection)
-        # The answers do not say of which epoch they are.
-        if epoch == (epoch := connection.get_cluster().epoch):
-            return digests
+    try:
+        epoch = connection.get_cluster().epoch
+        while True:
+            digests = _digests(connection)
+            # The answers do not say of which epoch they are.
+            if epoch == (epoch := connection.get_cluster().epoch):
+                return digests
+    except Unavailable as error:
+        raise Unavailable(str(error), error.shards, lambda: verify(connection)) from None
 
 
 def _digests(connection: Connection) -> list[ShardDigest]:
@@ -51,7 +54,7 @@ def _digests(connection: Connection) -> list[ShardDigest]:
             if not unsettled:
                 return [found[index] for index in range(len(shards))]
             if left < 0:
-                raise Unavailable(_why_not(unsettled), tuple(unsettled), lambda: verify(connection))
+                raise Unavailable(_why_not(unsettled), tuple(unsettled))
             clock.sleep(_PAUSE_SECONDS)
             replies = [each for replicas in unsettled.values() for each in replicas]
             if (read := sum(each.progress for each in replies)) > most_read:
