@@ -1,11 +1,13 @@
 """A scaling that cannot or may not go on leaves the cluster as it was."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
 
 import embedps
 from embedps.v1.coordinator_pb2 import Cluster
+from embedps.v1.scaling_pb2 import RetireRequest
 from embedps_server.shard.succession.last_round import LastRound
 from tests.replication.groups import ask
 from tests.support.scaling import Scaling, scale
@@ -75,3 +77,48 @@ def test_it_is_cancelled_between_switches_that_fail(servers, monkeypatch, caplog
         scaling.finish()
     with pytest.raises(embedps.NotFound, match="no scaling is under way"):
         ask(servers.address, "CancelScaling", cluster=cluster)
+
+
+def test_a_switch_that_keeps_failing_ends_it(servers, monkeypatch):
+    monkeypatch.setattr(LastRound, "steps", lambda _self: iter([embedps.Unavailable("no luck")]))
+    with pytest.raises(embedps.Error, match=r"failed 8 times: .* no luck"):
+        scale(servers, shards=3)
+
+
+def test_a_table_too_small_for_so_many_shards_is_named(servers):
+    with embedps.connect(servers.address) as client:
+        client.create_table("tiny", 1, capacity=2)
+        with pytest.raises(embedps.InvalidArgument, match="'tiny' has a capacity of 2"):
+            client.scale(shards=3)
+
+
+@pytest.mark.parametrize(("counts", "restarts"), [({"shards": 3}, False), ({"replicas": 2}, True)])
+def test_a_shard_without_its_folder_can_still_be_mended_afterwards(counts, restarts):
+    with Servers(shards=2) as servers, embedps.connect(servers.address) as client:
+        add(table := sums_table(client), 1)
+        client.checkpoint("saved")
+        shutil.rmtree(servers.shard_configs[0].folder)
+        if restarts:
+            servers.restart_shard(0)
+        with pytest.raises(embedps.DataLoss):
+            client.scale(**counts)
+        if not restarts:
+            client.checkpoint("saved", overwrite=True)
+            servers.restart_shard(0)
+        client.restore("saved")
+        assert sums(table) == [1]
+
+
+def test_no_catalog_is_rebuilt_by_accident_from_shards_that_have_retired():
+    with Servers(shards=2) as servers, embedps.connect(servers.address) as client:
+        add(table := sums_table(client), 1)
+        retirement = RetireRequest(cluster=described(servers).id, epoch=1, number=1)
+        servers.stop_coordinator()
+        for server in servers.shards:
+            server._shard.control.retire(retirement)
+        shutil.rmtree(servers.coordinator_config.folder)
+        servers.start_coordinator()
+        with pytest.raises(embedps.InvalidArgument, match="handed their rows to new ones"):
+            ask(servers.address, "RebuildCatalog")
+        ask(servers.address, "RebuildCatalog", accept_loss=True)
+        assert sums(table) == [1]

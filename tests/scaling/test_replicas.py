@@ -86,6 +86,7 @@ def test_a_move_to_a_node_that_never_answers_is_abandoned():
         wait_until(lambda: roles(servers) == [["primary", "down"]])
         with pytest.raises(embedps.InvalidArgument, match="is moving"):
             scale(servers, shards=2)
+        coordinator.end_move(Move(node="nowhere", stage=Move.DONE))
         assert coordinator.layout().move == Move(node="nowhere")
-        coordinator.end_move()
+        coordinator.end_move(Move(node="nowhere"))
         wait_until(lambda: coordinator.layout().move is None and roles(servers) == [["primary"]])

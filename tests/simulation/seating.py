@@ -92,13 +92,8 @@ class Seating:
 
     def _see_to_moves(self, coordinator, layout):
         move, random = layout.move, self._random
-
-        def end_this_move(catalog):
-            if catalog.move == move:
-                end_move(catalog)
-
         with contextlib.suppress(embedps.Error, OSError):
             if move is None and self.begins_moves and random.random() < 0.1:
                 coordinator.begin_move(random.randrange(layout.present.seats), str(random.getrandbits(64)))
             elif move is not None and (move.stage == Move.DONE or random.random() < 0.03):
-                coordinator.ledger.update(end_this_move)
+                coordinator.ledger.update(lambda catalog: end_move(catalog, move))

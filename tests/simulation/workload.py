@@ -1,6 +1,7 @@
 """Clients that check what they are told."""
 
 import contextlib
+import re
 
 import numpy as np
 
@@ -111,7 +112,8 @@ class Workload:
                     random.randint(1, 3), random.choice([1, 1, 2] if plan.has_single_replicas else [2, 3])
                 )
             except embedps.Error as error:
-                assert "it was cancelled" in str(error) or "is moving" in str(error), error  # noqa: PT017
+                if not re.search("it was cancelled|is moving|failed 8 times", str(error)):
+                    raise
             clock.sleep(random.random() * 2)
 
     def _cancel(self, client, clock):

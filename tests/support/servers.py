@@ -183,7 +183,7 @@ class Servers:
         if move is not None:
             seat = move.replica * present.shards + move.shard
             if move.stage == Move.DONE:
-                return self._end_move(coordinator, present, seat)
+                return self._end_move(coordinator, present, seat, move)
             wanted["arrival"] = present._replace(replicas=max(present.replicas, 2)), seat
         for key in self.guests.keys() - wanted.keys():
             self.guests.pop(key).discard()
@@ -194,13 +194,13 @@ class Servers:
         if move is not None:
             coordinator.relocate_arrival(self.guests["arrival"].advertised)
 
-    def _end_move(self, coordinator, present, seat):
+    def _end_move(self, coordinator, present, seat, move):
         if guest := self.guests.pop("arrival", None):
             self._has_moved, former = True, self._seated(seat)
             self._take(seat, guest)
             former.discard()
         coordinator.relocate(self._advertised, present.epoch)
-        coordinator.end_move()
+        coordinator.end_move(move)
 
     def _guest(self, formation, seat):
         port, (reservation,) = reserve_ports(1)

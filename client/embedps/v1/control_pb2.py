@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from embedps.v1 import table_pb2 as embedps_dot_v1_dot_table__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/control.proto\x12\nembedps.v1\x1a\x16\x65mbedps/v1/table.proto\"\x0f\n\rRecallRequest\"g\n\x0bRecallReply\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x0e\n\x06tenure\x18\x02 \x01(\x04\x12\x12\n\nretirement\x18\x03 \x01(\x04\x12\x10\n\x08replicas\x18\x04 \x01(\r\",\n\rDigestRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\n\n\x02id\x18\x02 \x01(\x06\"O\n\x0b\x44igestReply\x12\r\n\x05index\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x10\n\x08progress\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\xbc\x03\n\x06\x43hange\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12\n\n\x02id\x18\x04 \x01(\x06\x12%\n\x06tables\x18\x05 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12.\n\x06\x63opies\x18\x06 \x03(\x0b\x32\x1e.embedps.v1.Change.CopiesEntry\x12*\n\x07restore\x18\x07 \x01(\x0b\x32\x19.embedps.v1.RestoreSource\x12%\n\x06\x62\x65\x66ore\x18\x08 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12\x0f\n\x07\x64\x65\x63ided\x18\t \x01(\x08\x12\x36\n\nunreadable\x18\n \x03(\x0b\x32\".embedps.v1.Change.UnreadableEntry\x12\r\n\x05\x65poch\x18\x0b \x01(\x04\x12\x0f\n\x07resumed\x18\x0c \x01(\x04\x1a-\n\x0b\x43opiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0fUnreadableEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"0\n\x0f\x43heckpointFiles\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x06\"\xba\x01\n\rRestoreSource\x12*\n\x05\x66iles\x18\x01 \x01(\x0b\x32\x1b.embedps.v1.CheckpointFiles\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12;\n\tpositions\x18\x03 \x03(\x0b\x32(.embedps.v1.RestoreSource.PositionsEntry\x1a\x30\n\x0ePositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"e\n\x16WriteCheckpointRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12*\n\x05\x66iles\x18\x02 \x01(\x0b\x32\x1b.embedps.v1.CheckpointFiles\x12\x0e\n\x06tables\x18\x03 \x03(\x04\"H\n\x04Work\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x03 \x01(\x04\x12\x12\n\nunfinished\x18\x04 \x01(\x04\x32\xb2\x02\n\x0cShardControl\x12-\n\x05Stage\x12\x12.embedps.v1.Change\x1a\x10.embedps.v1.Work\x12.\n\x06\x43ommit\x12\x12.embedps.v1.Change\x1a\x10.embedps.v1.Work\x12G\n\x0fWriteCheckpoint\x12\".embedps.v1.WriteCheckpointRequest\x1a\x10.embedps.v1.Work\x12<\n\x06Recall\x12\x19.embedps.v1.RecallRequest\x1a\x17.embedps.v1.RecallReply\x12<\n\x06\x44igest\x12\x19.embedps.v1.DigestRequest\x1a\x17.embedps.v1.DigestReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/control.proto\x12\nembedps.v1\x1a\x16\x65mbedps/v1/table.proto\"\x0f\n\rRecallRequest\"{\n\x0bRecallReply\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x0e\n\x06tenure\x18\x02 \x01(\x04\x12\x12\n\nretirement\x18\x03 \x01(\x04\x12\x10\n\x08replicas\x18\x04 \x01(\r\x12\x12\n\nis_retired\x18\x05 \x01(\x08\",\n\rDigestRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\n\n\x02id\x18\x02 \x01(\x06\"O\n\x0b\x44igestReply\x12\r\n\x05index\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x10\n\x08progress\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\xbc\x03\n\x06\x43hange\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12\n\n\x02id\x18\x04 \x01(\x06\x12%\n\x06tables\x18\x05 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12.\n\x06\x63opies\x18\x06 \x03(\x0b\x32\x1e.embedps.v1.Change.CopiesEntry\x12*\n\x07restore\x18\x07 \x01(\x0b\x32\x19.embedps.v1.RestoreSource\x12%\n\x06\x62\x65\x66ore\x18\x08 \x03(\x0b\x32\x15.embedps.v1.TableInfo\x12\x0f\n\x07\x64\x65\x63ided\x18\t \x01(\x08\x12\x36\n\nunreadable\x18\n \x03(\x0b\x32\".embedps.v1.Change.UnreadableEntry\x12\r\n\x05\x65poch\x18\x0b \x01(\x04\x12\x0f\n\x07resumed\x18\x0c \x01(\x04\x1a-\n\x0b\x43opiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0fUnreadableEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"0\n\x0f\x43heckpointFiles\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x06\"\xba\x01\n\rRestoreSource\x12*\n\x05\x66iles\x18\x01 \x01(\x0b\x32\x1b.embedps.v1.CheckpointFiles\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12;\n\tpositions\x18\x03 \x03(\x0b\x32(.embedps.v1.RestoreSource.PositionsEntry\x1a\x30\n\x0ePositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"e\n\x16WriteCheckpointRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12*\n\x05\x66iles\x18\x02 \x01(\x0b\x32\x1b.embedps.v1.CheckpointFiles\x12\x0e\n\x06tables\x18\x03 \x03(\x04\"H\n\x04Work\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x03 \x01(\x04\x12\x12\n\nunfinished\x18\x04 \x01(\x04\x32\xb2\x02\n\x0cShardControl\x12-\n\x05Stage\x12\x12.embedps.v1.Change\x1a\x10.embedps.v1.Work\x12.\n\x06\x43ommit\x12\x12.embedps.v1.Change\x1a\x10.embedps.v1.Work\x12G\n\x0fWriteCheckpoint\x12\".embedps.v1.WriteCheckpointRequest\x1a\x10.embedps.v1.Work\x12<\n\x06Recall\x12\x19.embedps.v1.RecallRequest\x1a\x17.embedps.v1.RecallReply\x12<\n\x06\x44igest\x12\x19.embedps.v1.DigestRequest\x1a\x17.embedps.v1.DigestReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -31,27 +31,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_RECALLREQUEST']._serialized_start=64
   _globals['_RECALLREQUEST']._serialized_end=79
   _globals['_RECALLREPLY']._serialized_start=81
-  _globals['_RECALLREPLY']._serialized_end=184
-  _globals['_DIGESTREQUEST']._serialized_start=186
-  _globals['_DIGESTREQUEST']._serialized_end=230
-  _globals['_DIGESTREPLY']._serialized_start=232
-  _globals['_DIGESTREPLY']._serialized_end=311
-  _globals['_CHANGE']._serialized_start=314
-  _globals['_CHANGE']._serialized_end=758
-  _globals['_CHANGE_COPIESENTRY']._serialized_start=662
-  _globals['_CHANGE_COPIESENTRY']._serialized_end=707
-  _globals['_CHANGE_UNREADABLEENTRY']._serialized_start=709
-  _globals['_CHANGE_UNREADABLEENTRY']._serialized_end=758
-  _globals['_CHECKPOINTFILES']._serialized_start=760
-  _globals['_CHECKPOINTFILES']._serialized_end=808
-  _globals['_RESTORESOURCE']._serialized_start=811
-  _globals['_RESTORESOURCE']._serialized_end=997
-  _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_start=949
-  _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_end=997
-  _globals['_WRITECHECKPOINTREQUEST']._serialized_start=999
-  _globals['_WRITECHECKPOINTREQUEST']._serialized_end=1100
-  _globals['_WORK']._serialized_start=1102
-  _globals['_WORK']._serialized_end=1174
-  _globals['_SHARDCONTROL']._serialized_start=1177
-  _globals['_SHARDCONTROL']._serialized_end=1483
+  _globals['_RECALLREPLY']._serialized_end=204
+  _globals['_DIGESTREQUEST']._serialized_start=206
+  _globals['_DIGESTREQUEST']._serialized_end=250
+  _globals['_DIGESTREPLY']._serialized_start=252
+  _globals['_DIGESTREPLY']._serialized_end=331
+  _globals['_CHANGE']._serialized_start=334
+  _globals['_CHANGE']._serialized_end=778
+  _globals['_CHANGE_COPIESENTRY']._serialized_start=682
+  _globals['_CHANGE_COPIESENTRY']._serialized_end=727
+  _globals['_CHANGE_UNREADABLEENTRY']._serialized_start=729
+  _globals['_CHANGE_UNREADABLEENTRY']._serialized_end=778
+  _globals['_CHECKPOINTFILES']._serialized_start=780
+  _globals['_CHECKPOINTFILES']._serialized_end=828
+  _globals['_RESTORESOURCE']._serialized_start=831
+  _globals['_RESTORESOURCE']._serialized_end=1017
+  _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_start=969
+  _globals['_RESTORESOURCE_POSITIONSENTRY']._serialized_end=1017
+  _globals['_WRITECHECKPOINTREQUEST']._serialized_start=1019
+  _globals['_WRITECHECKPOINTREQUEST']._serialized_end=1120
+  _globals['_WORK']._serialized_start=1122
+  _globals['_WORK']._serialized_end=1194
+  _globals['_SHARDCONTROL']._serialized_start=1197
+  _globals['_SHARDCONTROL']._serialized_end=1503
 # @@protoc_insertion_point(module_scope)

@@ -35,12 +35,15 @@ class RecallReply(google.protobuf.message.Message):
     TENURE_FIELD_NUMBER: builtins.int
     RETIREMENT_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
+    IS_RETIRED_FIELD_NUMBER: builtins.int
     tenure: builtins.int
     """The latest that it has seen."""
     retirement: builtins.int
     """Its last Retirement.number."""
     replicas: builtins.int
     """TermStart.replicas of its last term; 0 if it has had none."""
+    is_retired: builtins.bool
+    """Whether that retirement holds."""
     @property
     def latest(self) -> global___Change:
         """With every table. Unset if the shard has no state."""
@@ -52,9 +55,10 @@ class RecallReply(google.protobuf.message.Message):
         tenure: builtins.int = ...,
         retirement: builtins.int = ...,
         replicas: builtins.int = ...,
+        is_retired: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["latest", b"latest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["latest", b"latest", "replicas", b"replicas", "retirement", b"retirement", "tenure", b"tenure"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_retired", b"is_retired", "latest", b"latest", "replicas", b"replicas", "retirement", b"retirement", "tenure", b"tenure"]) -> None: ...
 
 global___RecallReply = RecallReply
 

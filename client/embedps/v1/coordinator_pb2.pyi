@@ -209,9 +209,15 @@ class RebuildCatalogRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    ACCEPT_LOSS_FIELD_NUMBER: builtins.int
+    accept_loss: builtins.bool
+    """Go on from shards that have all handed their rows to new ones, which may have changed them since."""
     def __init__(
         self,
+        *,
+        accept_loss: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accept_loss", b"accept_loss"]) -> None: ...
 
 global___RebuildCatalogRequest = RebuildCatalogRequest
 
@@ -224,7 +230,7 @@ class GetClusterRequest(google.protobuf.message.Message):
     FOLLOWS_SCALING_FIELD_NUMBER: builtins.int
     follows_scaling: builtins.bool
     """The caller can deal with a new Cluster.epoch. One that cannot, and asks with at most 0.25 s to
-    spare from a host that was last told of another number of shards, is taken for a client of 0.1.0
+    spare from a host that was last told of another epoch, is taken for a client of 0.1.0
     in search of a shard. It gets addresses that answer NOT_FOUND, and say to connect again.
     """
     def __init__(

@@ -17,7 +17,7 @@ from embedps.v1 import shard_pb2 as embedps_dot_v1_dot_shard__pb2
 from embedps.v1 import storage_pb2 as embedps_dot_v1_dot_storage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/scaling.proto\x12\nembedps.v1\x1a\x18\x65mbedps/v1/control.proto\x1a\x16\x65mbedps/v1/shard.proto\x1a\x18\x65mbedps/v1/storage.proto\"\x9c\x01\n\x0eInheritRequest\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x0f\n\x07scaling\x18\x02 \x01(\x06\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07sources\x18\x04 \x03(\t\x12\x12\n\nretirement\x18\x05 \x01(\x04\x12\x10\n\x08is_final\x18\x06 \x01(\x08\x12\x0f\n\x07timeout\x18\x07 \x01(\x01\"?\n\rRetireRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0e\n\x06number\x18\x03 \x01(\x04\"\xd5\x02\n\x0f\x42\x65queathRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\r\n\x05shard\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x12\n\nretirement\x18\x05 \x01(\x04\x12\x0c\n\x04heir\x18\x06 \x01(\r\x12\r\n\x05heirs\x18\x07 \x01(\r\x12.\n\x04part\x18\x08 \x01(\x0e\x32 .embedps.v1.BequeathRequest.Part\x12\r\n\x05table\x18\t \x01(\x04\x12\x10\n\x08position\x18\n \x01(\x04\x12\r\n\x05since\x18\x0b \x01(\x03\x12\x0b\n\x03ids\x18\x0c \x01(\x0c\"c\n\x04Part\x12\x0c\n\x08\x45RASURES\x10\x00\x12\x0b\n\x07\x43HANGES\x10\x01\x12\x0e\n\nNAMED_ROWS\x10\x02\x12\t\n\x05ORDER\x10\x03\x12\x0b\n\x07WAITING\x10\x04\x12\x0c\n\x08SESSIONS\x10\x05\x12\n\n\x06TOTALS\x10\x06\"\xbb\x02\n\x07\x42\x65quest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x10\n\x08position\x18\x03 \x01(\x04\x12\x0f\n\x07is_last\x18\x04 \x01(\x08\x12\x0f\n\x07process\x18\x05 \x01(\x06\x12\r\n\x05\x63lock\x18\x06 \x01(\x03\x12\x10\n\x08\x65rasures\x18\x07 \x01(\x04\x12+\n\x08sessions\x18\x08 \x03(\x0b\x32\x19.embedps.v1.StoredSession\x12/\n\x06totals\x18\t \x03(\x0b\x32\x1f.embedps.v1.Bequest.TotalsEntry\x12\x18\n\x10retired_sessions\x18\n \x01(\x0c\x1a\x46\n\x0bTotalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.embedps.v1.TableTotals:\x02\x38\x01\"\\\n\x0bTableTotals\x12\r\n\x05\x63lock\x18\x01 \x01(\x03\x12\x11\n\tsheltered\x18\x02 \x01(\x04\x12+\n\x08\x63ounters\x18\x03 \x01(\x0b\x32\x19.embedps.v1.TableCounters\"\xbe\x03\n\x0bInheritance\x12*\n\x04step\x18\x01 \x01(\x0e\x32\x1c.embedps.v1.Inheritance.Step\x12\r\n\x05table\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\x12\"\n\x06latest\x18\x04 \x01(\x0b\x32\x12.embedps.v1.Change\x12&\n\x08heritage\x18\x05 \x01(\x0b\x32\x14.embedps.v1.Heritage\x12+\n\x08sessions\x18\x06 \x03(\x0b\x32\x19.embedps.v1.StoredSession\x12\x33\n\x06totals\x18\x07 \x03(\x0b\x32#.embedps.v1.Inheritance.TotalsEntry\x12\x18\n\x10retired_sessions\x18\x08 \x01(\x0c\x1a\x46\n\x0bTotalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.embedps.v1.TableTotals:\x02\x38\x01\"U\n\x04Step\x12\x08\n\x04OPEN\x10\x00\x12\x08\n\x04ROWS\x10\x01\x12\t\n\x05\x45RASE\x10\x02\x12\t\n\x05ORDER\x10\x03\x12\x0b\n\x07WAITING\x10\x04\x12\x0c\n\x08SESSIONS\x10\x05\x12\x08\n\x04SEAL\x10\x06\x32\xef\x01\n\nSuccession\x12\x37\n\x07Inherit\x12\x1a.embedps.v1.InheritRequest\x1a\x10.embedps.v1.Work\x12\x33\n\x04Sync\x12\x19.embedps.v1.RetireRequest\x1a\x10.embedps.v1.Work\x12\x35\n\x06Retire\x12\x19.embedps.v1.RetireRequest\x1a\x10.embedps.v1.Work\x12<\n\x08\x42\x65queath\x12\x1b.embedps.v1.BequeathRequest\x1a\x13.embedps.v1.Bequestb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedps/v1/scaling.proto\x12\nembedps.v1\x1a\x18\x65mbedps/v1/control.proto\x1a\x16\x65mbedps/v1/shard.proto\x1a\x18\x65mbedps/v1/storage.proto\"\x9c\x01\n\x0eInheritRequest\x12\"\n\x06latest\x18\x01 \x01(\x0b\x32\x12.embedps.v1.Change\x12\x0f\n\x07scaling\x18\x02 \x01(\x06\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07sources\x18\x04 \x03(\t\x12\x12\n\nretirement\x18\x05 \x01(\x04\x12\x10\n\x08is_final\x18\x06 \x01(\x08\x12\x0f\n\x07timeout\x18\x07 \x01(\x01\"\r\n\x0bSyncRequest\"?\n\rRetireRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0e\n\x06number\x18\x03 \x01(\x04\"\xd5\x02\n\x0f\x42\x65queathRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x06\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\r\n\x05shard\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x12\n\nretirement\x18\x05 \x01(\x04\x12\x0c\n\x04heir\x18\x06 \x01(\r\x12\r\n\x05heirs\x18\x07 \x01(\r\x12.\n\x04part\x18\x08 \x01(\x0e\x32 .embedps.v1.BequeathRequest.Part\x12\r\n\x05table\x18\t \x01(\x04\x12\x10\n\x08position\x18\n \x01(\x04\x12\r\n\x05since\x18\x0b \x01(\x03\x12\x0b\n\x03ids\x18\x0c \x01(\x0c\"c\n\x04Part\x12\x0c\n\x08\x45RASURES\x10\x00\x12\x0b\n\x07\x43HANGES\x10\x01\x12\x0e\n\nNAMED_ROWS\x10\x02\x12\t\n\x05ORDER\x10\x03\x12\x0b\n\x07WAITING\x10\x04\x12\x0c\n\x08SESSIONS\x10\x05\x12\n\n\x06TOTALS\x10\x06\"\xbb\x02\n\x07\x42\x65quest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x10\n\x08position\x18\x03 \x01(\x04\x12\x0f\n\x07is_last\x18\x04 \x01(\x08\x12\x0f\n\x07process\x18\x05 \x01(\x06\x12\r\n\x05\x63lock\x18\x06 \x01(\x03\x12\x10\n\x08\x65rasures\x18\x07 \x01(\x04\x12+\n\x08sessions\x18\x08 \x03(\x0b\x32\x19.embedps.v1.StoredSession\x12/\n\x06totals\x18\t \x03(\x0b\x32\x1f.embedps.v1.Bequest.TotalsEntry\x12\x18\n\x10retired_sessions\x18\n \x01(\x0c\x1a\x46\n\x0bTotalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.embedps.v1.TableTotals:\x02\x38\x01\"\\\n\x0bTableTotals\x12\r\n\x05\x63lock\x18\x01 \x01(\x03\x12\x11\n\tsheltered\x18\x02 \x01(\x04\x12+\n\x08\x63ounters\x18\x03 \x01(\x0b\x32\x19.embedps.v1.TableCounters\"\xbe\x03\n\x0bInheritance\x12*\n\x04step\x18\x01 \x01(\x0e\x32\x1c.embedps.v1.Inheritance.Step\x12\r\n\x05table\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\x12\"\n\x06latest\x18\x04 \x01(\x0b\x32\x12.embedps.v1.Change\x12&\n\x08heritage\x18\x05 \x01(\x0b\x32\x14.embedps.v1.Heritage\x12+\n\x08sessions\x18\x06 \x03(\x0b\x32\x19.embedps.v1.StoredSession\x12\x33\n\x06totals\x18\x07 \x03(\x0b\x32#.embedps.v1.Inheritance.TotalsEntry\x12\x18\n\x10retired_sessions\x18\x08 \x01(\x0c\x1a\x46\n\x0bTotalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.embedps.v1.TableTotals:\x02\x38\x01\"U\n\x04Step\x12\x08\n\x04OPEN\x10\x00\x12\x08\n\x04ROWS\x10\x01\x12\t\n\x05\x45RASE\x10\x02\x12\t\n\x05ORDER\x10\x03\x12\x0b\n\x07WAITING\x10\x04\x12\x0c\n\x08SESSIONS\x10\x05\x12\x08\n\x04SEAL\x10\x06\x32\xed\x01\n\nSuccession\x12\x37\n\x07Inherit\x12\x1a.embedps.v1.InheritRequest\x1a\x10.embedps.v1.Work\x12\x31\n\x04Sync\x12\x17.embedps.v1.SyncRequest\x1a\x10.embedps.v1.Work\x12\x35\n\x06Retire\x12\x19.embedps.v1.RetireRequest\x1a\x10.embedps.v1.Work\x12<\n\x08\x42\x65queath\x12\x1b.embedps.v1.BequeathRequest\x1a\x13.embedps.v1.Bequestb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,24 +30,26 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_INHERITANCE_TOTALSENTRY']._serialized_options = b'8\001'
   _globals['_INHERITREQUEST']._serialized_start=117
   _globals['_INHERITREQUEST']._serialized_end=273
-  _globals['_RETIREREQUEST']._serialized_start=275
-  _globals['_RETIREREQUEST']._serialized_end=338
-  _globals['_BEQUEATHREQUEST']._serialized_start=341
-  _globals['_BEQUEATHREQUEST']._serialized_end=682
-  _globals['_BEQUEATHREQUEST_PART']._serialized_start=583
-  _globals['_BEQUEATHREQUEST_PART']._serialized_end=682
-  _globals['_BEQUEST']._serialized_start=685
-  _globals['_BEQUEST']._serialized_end=1000
-  _globals['_BEQUEST_TOTALSENTRY']._serialized_start=930
-  _globals['_BEQUEST_TOTALSENTRY']._serialized_end=1000
-  _globals['_TABLETOTALS']._serialized_start=1002
-  _globals['_TABLETOTALS']._serialized_end=1094
-  _globals['_INHERITANCE']._serialized_start=1097
-  _globals['_INHERITANCE']._serialized_end=1543
-  _globals['_INHERITANCE_TOTALSENTRY']._serialized_start=930
-  _globals['_INHERITANCE_TOTALSENTRY']._serialized_end=1000
-  _globals['_INHERITANCE_STEP']._serialized_start=1458
-  _globals['_INHERITANCE_STEP']._serialized_end=1543
-  _globals['_SUCCESSION']._serialized_start=1546
-  _globals['_SUCCESSION']._serialized_end=1785
+  _globals['_SYNCREQUEST']._serialized_start=275
+  _globals['_SYNCREQUEST']._serialized_end=288
+  _globals['_RETIREREQUEST']._serialized_start=290
+  _globals['_RETIREREQUEST']._serialized_end=353
+  _globals['_BEQUEATHREQUEST']._serialized_start=356
+  _globals['_BEQUEATHREQUEST']._serialized_end=697
+  _globals['_BEQUEATHREQUEST_PART']._serialized_start=598
+  _globals['_BEQUEATHREQUEST_PART']._serialized_end=697
+  _globals['_BEQUEST']._serialized_start=700
+  _globals['_BEQUEST']._serialized_end=1015
+  _globals['_BEQUEST_TOTALSENTRY']._serialized_start=945
+  _globals['_BEQUEST_TOTALSENTRY']._serialized_end=1015
+  _globals['_TABLETOTALS']._serialized_start=1017
+  _globals['_TABLETOTALS']._serialized_end=1109
+  _globals['_INHERITANCE']._serialized_start=1112
+  _globals['_INHERITANCE']._serialized_end=1558
+  _globals['_INHERITANCE_TOTALSENTRY']._serialized_start=945
+  _globals['_INHERITANCE_TOTALSENTRY']._serialized_end=1015
+  _globals['_INHERITANCE_STEP']._serialized_start=1473
+  _globals['_INHERITANCE_STEP']._serialized_end=1558
+  _globals['_SUCCESSION']._serialized_start=1561
+  _globals['_SUCCESSION']._serialized_end=1798
 # @@protoc_insertion_point(module_scope)

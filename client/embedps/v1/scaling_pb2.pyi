@@ -73,6 +73,18 @@ class InheritRequest(google.protobuf.message.Message):
 global___InheritRequest = InheritRequest
 
 @typing.final
+class SyncRequest(google.protobuf.message.Message):
+    """Asks for the journal to be put on the disk."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SyncRequest = SyncRequest
+
+@typing.final
 class RetireRequest(google.protobuf.message.Message):
     """Names one retirement."""
 

@@ -23,7 +23,7 @@ class SuccessionStub(object):
                 )
         self.Sync = channel.unary_unary(
                 '/embedps.v1.Succession/Sync',
-                request_serializer=embedps_dot_v1_dot_scaling__pb2.RetireRequest.SerializeToString,
+                request_serializer=embedps_dot_v1_dot_scaling__pb2.SyncRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_control__pb2.Work.FromString,
                 )
         self.Retire = channel.unary_unary(
@@ -81,7 +81,7 @@ def add_SuccessionServicer_to_server(servicer, server):
             ),
             'Sync': grpc.unary_unary_rpc_method_handler(
                     servicer.Sync,
-                    request_deserializer=embedps_dot_v1_dot_scaling__pb2.RetireRequest.FromString,
+                    request_deserializer=embedps_dot_v1_dot_scaling__pb2.SyncRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_control__pb2.Work.SerializeToString,
             ),
             'Retire': grpc.unary_unary_rpc_method_handler(
@@ -134,7 +134,7 @@ class Succession(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.Succession/Sync',
-            embedps_dot_v1_dot_scaling__pb2.RetireRequest.SerializeToString,
+            embedps_dot_v1_dot_scaling__pb2.SyncRequest.SerializeToString,
             embedps_dot_v1_dot_control__pb2.Work.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

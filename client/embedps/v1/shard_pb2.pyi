@@ -823,8 +823,11 @@ class GetStatusRequest(google.protobuf.message.Message):
 
     TABLES_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
+    FREE_ROOM_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """Cluster.epoch, which is checked as in Call unless it is 0."""
+    free_room: builtins.bool
+    """Fill in free_memory and free_disk."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Incarnations to report on. Empty: all tables. Only 0: none, and then a backup answers too."""
@@ -834,8 +837,9 @@ class GetStatusRequest(google.protobuf.message.Message):
         *,
         tables: collections.abc.Iterable[builtins.int] | None = ...,
         epoch: builtins.int = ...,
+        free_room: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "tables", b"tables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "free_room", b"free_room", "tables", b"tables"]) -> None: ...
 
 global___GetStatusRequest = GetStatusRequest
 

@@ -22,8 +22,11 @@ def begin_move(catalog: Catalog, seat: int, node: str) -> None:
     catalog.move.SetInParent()
 
 
-def end_move(catalog: Catalog) -> None:
-    if catalog.HasField("move") and catalog.groups[catalog.move.shard].HasField("moving"):
+def end_move(catalog: Catalog, seen: Move) -> None:
+    """Only as it was seen: whoever would abandon a move must not forget one that has been done meanwhile."""
+    if not catalog.HasField("move") or catalog.move != seen:
+        return
+    if catalog.groups[seen.shard].HasField("moving"):
         catalog.move.stage = Move.ABANDONED
     else:
         catalog.ClearField("move")

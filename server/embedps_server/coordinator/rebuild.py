@@ -34,7 +34,7 @@ def _group_of(replies: list[PollReply]) -> Group:
     return Group(term=term, primary=member, in_step=[member], replicas=len(replies))
 
 
-def rebuilt_catalog(config: CoordinatorConfig, shards: GrpcShards) -> Catalog:
+def rebuilt_catalog(config: CoordinatorConfig, shards: GrpcShards, accept_loss: bool) -> Catalog:
     count, seats = config.shard_count, range(len(config.shards))
     recalled = _all(shards.ask_all("Recall", dict.fromkeys(seats, RecallRequest()), _ANSWER_SECONDS))
     changes = [reply.latest for reply in recalled if reply.HasField("latest")]
@@ -45,6 +45,11 @@ def rebuilt_catalog(config: CoordinatorConfig, shards: GrpcShards) -> Catalog:
     if (replicas := max(reply.replicas for reply in recalled)) > config.replicas:
         # One of those that are left out may be the only one in step.
         raise InvalidArgument(f"the folders are of a cluster with {replicas} replicas: start it with as many")
+    if not accept_loss and len({seat % count for seat in seats if recalled[seat].is_retired}) == count:
+        raise InvalidArgument(
+            "these shards have handed their rows to new ones, which may have been trained since: start from "
+            "the folders of the later epoch or, if those are gone or incomplete, pass --accept-loss"
+        )
     latest = max(changes, key=lambda change: (change.revision, change.id))
     catalog = Catalog(
         latest=latest,

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from prometheus_client.core import Metric
 
 from embedps._core.errors import Error, NotFound, Unavailable
+from embedps.v1.storage_pb2 import Move
 from embedps_server.config import FIRST_EPOCH, CoordinatorConfig, ShardAddress
 from embedps_server.coordinator.etcd_catalog import EtcdCatalog
 from embedps_server.coordinator.front import Front
@@ -101,9 +102,9 @@ class CoordinatorServer:
     def begin_move(self, seat: int, node: str) -> None:
         self._in_charge().begin_move(seat, node)
 
-    def end_move(self) -> None:
-        """Forget one that is done, or abandon one that is not."""
-        self._in_charge().ledger.update(end_move)
+    def end_move(self, seen: Move) -> None:
+        """Forget one that is done, or abandon one that is not, unless it is no longer as `seen`."""
+        self._in_charge().ledger.update(lambda catalog: end_move(catalog, seen))
 
     def set_obstacle(self, text: str) -> None:
         """Why the processes that a scaling needs cannot start."""

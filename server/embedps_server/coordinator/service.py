@@ -168,11 +168,13 @@ class Coordinator:
         self.scaler.cancel(Error("it was cancelled"))
         return messages.CancelScalingReply()
 
-    def RebuildCatalog(self, _request: Any, _context: Any) -> messages.ListTablesReply:
+    def RebuildCatalog(
+        self, request: messages.RebuildCatalogRequest, _context: Any
+    ) -> messages.ListTablesReply:
         self.ledger.settle()
         if self.ledger.catalog is not None:
             raise AlreadyExists(f"{self.ledger.store.name} has a catalog; only a lost one is rebuilt")
-        catalog = rebuilt_catalog(self._config, self.sets.present.calls)
+        catalog = rebuilt_catalog(self._config, self.sets.present.calls, request.accept_loss)
         if (shards := catalog.latest.shards) != self._config.shard_count:
             raise InvalidArgument(f"the folders are of a cluster of {shards} shards")
         tables = self.ledger.found(catalog).latest.tables

@@ -36,14 +36,14 @@ class ReleasedClients:
     def __init__(self, config: CoordinatorConfig) -> None:
         loopback = join_address(LOOPBACK, config.listener.port)
         self._signpost = Cluster.Shard(address=config.address, loopback_address=loopback)
-        # By host, the number of shards that it was told when it last connected.
-        self._told: dict[str, int] = {}
+        # By host, the epoch and the number of shards that it was told when it last connected.
+        self._told: dict[str, tuple[int, int]] = {}
 
     def answer(self, cluster: Cluster, context: Any) -> Cluster:
-        host, count = context.peer().rpartition(":")[0], len(cluster.shards)
+        host, now = context.peer().rpartition(":")[0], (cluster.epoch, len(cluster.shards))
         if context.time_remaining() > _SEARCH_SECONDS:
             if host in self._told or len(self._told) < _MOST_HOSTS:
-                self._told[host] = count
-        elif (told := self._told.get(host, count)) != count:
-            return Cluster(id=cluster.id, shards=[self._signpost] * told)
+                self._told[host] = now
+        elif (told := self._told.get(host, now)) != now:
+            return Cluster(id=cluster.id, shards=[self._signpost] * told[1])
         return cluster

@@ -1,10 +1,6 @@
 """Every kind of frame and every type of file. These numbers are stored: see docs/formats.md."""
 
-from embedps_server.store.stored_sessions import KIND_OF
-
-# Records of a journal. Those of calls are 1 to 5.
-OF_CALL = KIND_OF
-METHOD_OF = {kind: method for method, kind in OF_CALL.items()}
+# Records of a journal. Those of calls are 1 to 5: see `store.stored_sessions`.
 RETIRE, INHERIT, TERM, DIGEST, EXPIRE, REGISTER, COMMIT, CONTINUED = 11, 12, 13, 14, 15, 16, 17, 18
 # Frames of the other files.
 MESSAGE, CHUNK = 19, 20

@@ -22,7 +22,6 @@ from embedps_server.log.kinds import (
     DIGEST,
     EXPIRE,
     INHERIT,
-    METHOD_OF,
     REGISTER,
     RETIRE,
     TERM,
@@ -33,6 +32,7 @@ from embedps_server.replication.history import History
 from embedps_server.store.calls import CALLS, expire
 from embedps_server.store.catalog_change import CatalogChange
 from embedps_server.store.state import ShardState
+from embedps_server.store.stored_sessions import METHOD_OF
 from embedps_server.store.succession.inheriting import Inheriting
 
 _log = logging.getLogger("embedps")

@@ -12,10 +12,10 @@ from embedps.v1.control_pb2 import (
     Work,
     WriteCheckpointRequest,
 )
-from embedps.v1.scaling_pb2 import RetireRequest
+from embedps.v1.scaling_pb2 import RetireRequest, SyncRequest
 from embedps_server.checkpoint.locations import location_of
 from embedps_server.checkpoint.parts import Parts
-from embedps_server.config import FIRST_EPOCH, ShardConfig
+from embedps_server.config import ShardConfig
 from embedps_server.log.journal import is_disk_full
 from embedps_server.log.kinds import DIGEST
 from embedps_server.machine.machine import Machine
@@ -29,6 +29,7 @@ from embedps_server.shard.room import Room
 from embedps_server.shard.staging import Staging
 from embedps_server.shard.storage import Storage
 from embedps_server.shard.succession.source import Source
+from embedps_server.store.state import check_same_epoch
 
 
 class Control:
@@ -81,19 +82,15 @@ class Control:
             raise Unavailable("the replica is still ending a catalog change")
         self._staging.unstage()
 
-    def _check_epoch(self, epoch: int) -> None:
-        if (epoch or FIRST_EPOCH) != self._epoch:
-            raise Unavailable(f"this shard is of epoch {self._epoch}, not {epoch or FIRST_EPOCH}")
-
     def stage(self, change: Change) -> Work:
-        self._check_epoch(change.epoch)
+        check_same_epoch(self._epoch, change.epoch)
         with self._as_primary():
             if not change.decided:
                 self._guarded.require_lead().check_enough()
             return self._staging.stage(change)
 
     def commit(self, change: Change) -> Work:
-        self._check_epoch(change.epoch)
+        check_same_epoch(self._epoch, change.epoch)
         with self._as_primary():
             work = self._commits.commit(change)
             if change.resumed:
@@ -105,8 +102,7 @@ class Control:
             self.source.retire(request)
         return Work()
 
-    def sync(self, request: RetireRequest) -> Work:
-        self._check_epoch(request.epoch)
+    def sync(self, _request: SyncRequest) -> Work:
         self._storage.flush()
         return Work()
 
@@ -137,11 +133,11 @@ class Control:
             self._guarded.check_open()
             reply, starts = RecallReply(tenure=self._tenure), self._storage.history.starts
             if (state := self._guarded.state) is not None:
+                if state.is_inheriting:
+                    state.check_serving()
                 reply.latest.CopyFrom(state.last_change())
-                reply.retirement, reply.replicas = (
-                    state.retirement.number,
-                    starts[-1].replicas if starts else 0,
-                )
+                reply.retirement, reply.is_retired = state.retirement.number, state.retirement.holds
+                reply.replicas = starts[-1].replicas if starts else 0
             return reply
 
     def digest(self, request: DigestRequest) -> DigestReply:

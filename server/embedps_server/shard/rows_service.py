@@ -211,7 +211,7 @@ class RowsService:
         tables = set(request.tables)
         lead = None if tables == {0} else self._shard.guarded.require_lead()
         status = self.status(tables)
-        if lead is None:
+        if request.free_room:
             status.free_memory, status.free_disk = self._shard.free_room()
         if (state := self._shard.guarded.state) is not None:
             state.check_epoch(request.epoch)

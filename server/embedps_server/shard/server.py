@@ -63,8 +63,10 @@ class ShardServer:
     def metrics(self) -> Iterator[Metric]:
         state = self._shard.guarded.state
         capacities = {key: table.capacity for key, table in state.tables.items()} if state else {}
-        # A backup's tables would count twice in a sum.
-        status = self._rows.status(() if self._shard.guarded.leads else [0])
+        # The tables of a backup, or of both sides of a scaling, would count twice in a sum.
+        status = self._rows.status(
+            () if self._shard.guarded.leads and not (state and state.is_paused) else [0]
+        )
         families = shard_metrics(status, self._services.calls, capacities)
         return (
             with_label(families, "replica", str(self._config.replica)) if self._services.replica else families

@@ -27,6 +27,7 @@ from embedps_server.store.calls import Clear
 from embedps_server.store.row_call import Allocate, RowCall
 from embedps_server.store.sessions import Outcome
 from embedps_server.store.state import ShardState
+from embedps_server.store.stored_sessions import OF_CALL
 
 # When the disk lags, large calls wait first, and small ones only if that is not enough.
 _SMALL_CALL_BYTES, _LAG_FOR_SMALL_CALLS = 32 << 10, 1.5
@@ -134,7 +135,7 @@ class Shard:
         call.prepare(partial(self.room.claim, call.state, len(data)))
         finish = partial(self._finish, call, call.state.bytes if shrinks else 0)
         self.expiry.stamp(request.call, call.tables if call.uses_rows else ())
-        self.storage.append(kinds.OF_CALL[call.method], request, data, must_fit=shrinks)
+        self.storage.append(OF_CALL[call.method], request, data, must_fit=shrinks)
         try:
             self.expiry.recorded(request.call, call.tables)
             outcome = call.apply()

@@ -20,6 +20,12 @@ def check_same_cluster(ours: int, given: int) -> None:
         )
 
 
+def check_same_epoch(ours: int, given: int) -> None:
+    """For a call from another server, which may have reached a port that is used again."""
+    if (given or FIRST_EPOCH) != ours:
+        raise Unavailable(f"this shard is of epoch {ours}, not {given or FIRST_EPOCH}")
+
+
 @dataclass
 class ShardState:
     cluster: int
@@ -106,7 +112,10 @@ class ShardState:
         if self.retirement.holds:
             raise Unavailable("the shard is handing its rows over to new shards")
         if self.is_inheriting:
-            raise DataLoss("this replica never got all its rows when the cluster was scaled")
+            raise DataLoss(
+                "this replica never got all its rows when the cluster was scaled; "
+                "delete its folder, restart it, promote it and restore the tables"
+            )
 
     def table(self, incarnation: int, revision: int | None = None) -> Table:
         table = self.tables.get(incarnation)

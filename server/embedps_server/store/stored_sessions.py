@@ -9,13 +9,13 @@ from embedps.v1.storage_pb2 import StoredOutcome, StoredSession
 from embedps_server.store.sessions import Outcome, Session
 
 # These numbers are stored, also as the kinds of a journal's records.
-KIND_OF = {"Lookup": 1, "Push": 2, "Put": 3, "Erase": 4, "Clear": 5}
-_METHOD_OF = {kind: method for method, kind in KIND_OF.items()}
+OF_CALL = {"Lookup": 1, "Push": 2, "Put": 3, "Erase": 4, "Clear": 5}
+METHOD_OF = {kind: method for method, kind in OF_CALL.items()}
 
 
 def stored_session(id_: int, session: Session) -> StoredSession:
     outcomes = [
-        StoredOutcome(sequence=sequence, kind=KIND_OF[method], numbers=numbers, evicted=evicted.tobytes())
+        StoredOutcome(sequence=sequence, kind=OF_CALL[method], numbers=numbers, evicted=evicted.tobytes())
         for sequence, (method, numbers, evicted) in session.outcomes.items()
     ]
     return StoredSession(id=id_, floor=session.floor, outcomes=outcomes)
@@ -24,7 +24,7 @@ def stored_session(id_: int, session: Session) -> StoredSession:
 def loaded_session(stored: StoredSession) -> tuple[int, Session]:
     outcomes = {
         each.sequence: Outcome(
-            _METHOD_OF[each.kind], list(each.numbers), np.frombuffer(each.evicted, np.int64)
+            METHOD_OF[each.kind], list(each.numbers), np.frombuffer(each.evicted, np.int64)
         )
         for each in stored.outcomes
     }

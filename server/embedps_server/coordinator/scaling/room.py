@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from embedps._core.errors import CapacityExceeded, DataLoss
+from embedps._core.errors import CapacityExceeded, DataLoss, Error
 from embedps._core.placement import Placement
 from embedps._core.spec import spec_from_message
 from embedps.v1.shard_pb2 import ShardStatus
@@ -18,6 +18,8 @@ def check_whole(sources: Sequence[ShardStatus]) -> None:
             if table.lost:
                 name = table.info.spec.name
                 raise DataLoss(f"shard {source.index} has lost table {name!r}: restore it or drop it first")
+        if source.write_error:
+            raise Error(f"shard {source.index} cannot write, so mend that first: {source.write_error}")
         if source.lost:
             raise DataLoss(f"shard {source.index} has lost its rows: restore the tables or drop them first")
 

@@ -13,7 +13,7 @@ from embedps_server.config import MAX_REPLICAS, MAX_SHARDS, CoordinatorConfig
 from embedps_server.coordinator.epochs import add_groups
 from embedps_server.coordinator.scaling.replicas import ReplicaCountChange
 from embedps_server.coordinator.scaling.shards import ShardCountChange
-from embedps_server.coordinator.scaling.task import ANSWER_SECONDS, Task
+from embedps_server.coordinator.scaling.task import ANSWER_SECONDS, Task, whole_sources
 from embedps_server.coordinator.shard_sets import ShardSets
 from embedps_server.coordinator.shards import patience_of
 from embedps_server.coordinator.transactions import Transactions, add_answer
@@ -73,6 +73,7 @@ class Scaler:
         if after == before:
             self._transactions.remember(request.attempt, Operation())
             return Operation()
+        self._check_can_begin(after)
         scaling = Scaling(id=1 + self._machine.random.getrandbits(63), before=before, after=after)
         scaling.attempt.CopyFrom(request.attempt)
         self.obstacle = ""
@@ -92,6 +93,18 @@ class Scaler:
         if replicas > 1 and self._config.durability == "none":
             raise InvalidArgument('replicas: they catch up from a journal, and durability is "none"')
         return Counts(shards=shards, replicas=replicas)
+
+    def _check_can_begin(self, after: Counts) -> None:
+        catalog, present = self._transactions.catalog, self._sets.present
+        for spec in (table.spec for table in catalog.latest.tables):
+            if spec.HasField("capacity") and catalog.latest.shards <= spec.capacity < after.shards:
+                raise InvalidArgument(
+                    f"table {spec.name!r} has a capacity of {spec.capacity}, which would leave some of "
+                    f"{after.shards} shards none; raise it first"
+                )
+        # A lost shard that leads by itself could no longer be restored once it needs an election.
+        if not present.watchers.has_terms:
+            whole_sources(catalog, present)
 
     def cancel(self, error: Error) -> None:
         def mark(catalog: Catalog) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from embedps._core.errors import Error, Unavailable
 from embedps.v1.control_pb2 import Work
 from embedps.v1.coordinator_pb2 import Operation
-from embedps.v1.scaling_pb2 import InheritRequest, RetireRequest
+from embedps.v1.scaling_pb2 import InheritRequest, RetireRequest, SyncRequest
 from embedps.v1.storage_pb2 import Catalog, Scaling
 from embedps_server.coordinator.scaling.task import ANSWER_SECONDS, Task, answers_of, finish, names_of
 from embedps_server.coordinator.shard_sets import ShardSet, ShardSets
@@ -27,6 +27,9 @@ _QUICK_SYNC_SECONDS, _MOST_SYNCS = 0.15, 4
 _FIRST_SILENCE_SECONDS = 2.0
 # After a switch that failed, training gets this many times as long as it was paused.
 _RESPITE = 2.0
+_MOST_FAILED_SWITCHES = 8
+# A source that has lost power may have forgotten that it resumed.
+_RESUME_SECONDS = 5.0
 
 
 class ShardCountChange(Task):
@@ -37,15 +40,16 @@ class ShardCountChange(Task):
         self._sources = sets.present
         self._heirs = sets.of(Formation(scaling.epoch, scaling.after.shards, scaling.after.replicas))
         self._patience, self._silence = patience_of(scaling.attempt), _FIRST_SILENCE_SECONDS
-        self._syncs, self._switch_at = 0, 0.0
+        self._syncs = self._failed_switches = 0
+        self._switch_at = self._resume_at = self._now()
 
     def step(self) -> float:
         catalog, heirs = self._transactions.catalog, self._heirs
-        if catalog.scaling.retirement:
+        if catalog.scaling.retirement or self._now() >= self._resume_at:
             self._transactions.commit_on_shards(ANSWER_SECONDS)
             self._edit(lambda catalog: catalog.scaling.ClearField("retirement"))
+            self._resume_at = self._now() + _RESUME_SECONDS
         if self._sizes is None:
-            self._transactions.commit_on_shards(ANSWER_SECONDS)
             self._check_room(heirs, range(heirs.count * self._after.replicas))
         if not catalog.latest.revision:
             self._check_in_step()
@@ -91,15 +95,10 @@ class ShardCountChange(Task):
         )
         return self._ask(self._heirs, "Inherit", request, self._silence + (0 if is_final else ANSWER_SECONDS))
 
-    def _about(self, shards: ShardSet, number: int = 0) -> RetireRequest:
-        return RetireRequest(
-            cluster=self._transactions.catalog.latest.cluster, epoch=shards.epoch, number=number
-        )
-
     def _is_synced(self) -> bool:
         began = self._now()
         for shards in (self._heirs, self._sources):
-            self._ask(shards, "Sync", self._about(shards), max(self._patience / 4, ANSWER_SECONDS))
+            self._ask(shards, "Sync", SyncRequest(), max(self._patience / 4, ANSWER_SECONDS))
         self._syncs += 1
         return self._now() - began <= _QUICK_SYNC_SECONDS or self._syncs >= _MOST_SYNCS
 
@@ -110,12 +109,15 @@ class ShardCountChange(Task):
             catalog.scaling.retirement = catalog.last_retirement = catalog.last_retirement + 1
 
         self._edit(number_it)
-        number, began = self._transactions.catalog.last_retirement, self._now()
+        catalog, began = self._transactions.catalog, self._now()
+        number = catalog.last_retirement
         self.status.phase, self._syncs = "switching", 0
         _log.info("switching to the new shards: the old ones retire")
         try:
-            self._ask(self._sources, "Retire", self._about(self._sources, number), self._silence)
+            request = RetireRequest(cluster=catalog.latest.cluster, epoch=self._sources.epoch, number=number)
+            self._ask(self._sources, "Retire", request, self._silence)
             while (work := self._inherit(number, is_final=True)).unfinished:
+                self._check_wanted(self._transactions.catalog)
                 self.progress += 1
         except Exception as error:
             self._resume(began, error)
@@ -135,6 +137,9 @@ class ShardCountChange(Task):
             self._transactions.commit_on_shards(ANSWER_SECONDS)
         self.status.phase = "copying"
         self._switch_at = self._now() + _RESPITE * (self._now() - began)
+        self._failed_switches += 1
+        if self._failed_switches >= _MOST_FAILED_SWITCHES:
+            raise Error(f"the switch to the new shards failed {self._failed_switches} times: {why}")
 
     def _commit(self, work: Work) -> None:
         def commit(catalog: Catalog) -> None:

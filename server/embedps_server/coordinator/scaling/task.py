@@ -23,6 +23,15 @@ def answers_of(answers: Mapping[int, Any]) -> dict[int, Any]:
     return dict(answers)
 
 
+def whole_sources(catalog: Catalog, shards: ShardSet) -> list[ShardStatus]:
+    """Their statuses, if all answer and have their rows."""
+    if not catalog.latest.revision:
+        return []
+    answers = shards.calls.ask_primaries("GetStatus", GetStatusRequest(), ANSWER_SECONDS)
+    check_whole(sources := list(answers_of(answers).values()))
+    return sources
+
+
 class Task:
     """All that must outlast the coordinator is in the catalog, so a new one goes on with a new `Task`."""
 
@@ -47,12 +56,11 @@ class Task:
 
     def _check_room(self, new: ShardSet, seats: Iterable[int]) -> None:
         """It waits for their processes."""
-        catalog, sources = self._transactions.catalog, list[ShardStatus]()
-        if catalog.latest.revision:
-            answers = self._sets.present.calls.ask_primaries("GetStatus", GetStatusRequest(), ANSWER_SECONDS)
-            check_whole(sources := list(answers_of(answers).values()))
+        catalog = self._transactions.catalog
+        sources = whole_sources(catalog, self._sets.present)
         self.status.rows = sum(table.rows for source in sources for table in source.tables)
-        answers = new.calls.ask_all("GetStatus", dict.fromkeys(seats, GetStatusRequest(tables=[0])), 1.0)
+        request = GetStatusRequest(tables=[0], free_room=True)
+        answers = new.calls.ask_all("GetStatus", dict.fromkeys(seats, request), ANSWER_SECONDS)
         for seat, status in answers.items():
             if not isinstance(status, Error) and status.epoch != new.epoch:
                 answers[seat] = Unavailable(f"{new.address(seat).address} is a shard of epoch {status.epoch}")
@@ -75,12 +83,13 @@ class Task:
         self._received |= lagging
         return lagging
 
-    def _edit(self, edit: Callable[[Catalog], None]) -> None:
-        """Only while this scaling is still wanted."""
+    def _check_wanted(self, catalog: Catalog) -> None:
+        if catalog.scaling.id != self.id or catalog.scaling.HasField("failure"):
+            raise Unavailable("the scaling is being given up")
 
+    def _edit(self, edit: Callable[[Catalog], None]) -> None:
         def checked(catalog: Catalog) -> None:
-            if catalog.scaling.id != self.id or catalog.scaling.HasField("failure"):
-                raise Unavailable("the scaling is being given up")
+            self._check_wanted(catalog)
             edit(catalog)
 
         self._ledger.update(checked)

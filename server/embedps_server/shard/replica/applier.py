@@ -16,8 +16,9 @@ from embedps_server.store.calls import CALLS
 from embedps_server.store.capture import Abandoned, Capture
 from embedps_server.store.catalog_change import CatalogChange
 from embedps_server.store.state import ShardState
+from embedps_server.store.stored_sessions import METHOD_OF, OF_CALL
 
-MAY_SHRINK = (kinds.COMMIT, kinds.OF_CALL["Clear"])
+MAY_SHRINK = (kinds.COMMIT, OF_CALL["Clear"])
 # The primary has filled its own clones by then, and has waited for about as long as it will.
 _CLONE_SECONDS = 3.0
 
@@ -31,7 +32,7 @@ def _needs_clones(frame: Frame, state: ShardState) -> bool:
     if frame.kind == kinds.EXPIRE:
         call = Call.FromString(frame.message)
     else:
-        call = CALLS[kinds.METHOD_OF[frame.kind]].request_type.FromString(frame.message).call
+        call = CALLS[METHOD_OF[frame.kind]].request_type.FromString(frame.message).call
     return not state.tables.keys() >= set(call.tables)
 
 

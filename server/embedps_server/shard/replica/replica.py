@@ -22,7 +22,7 @@ from embedps_server.shard.replica.storage import ReplicaStorage
 from embedps_server.shard.replica.term_lead import TermLead
 from embedps_server.shard.replica.upkeep import Upkeep
 from embedps_server.shard.shard import Shard
-from embedps_server.store.state import ShardState
+from embedps_server.store.state import ShardState, check_same_epoch
 
 _log = logging.getLogger("embedps")
 
@@ -57,8 +57,7 @@ class Replica:
 
     def _check_addressee(self, request: PollRequest | Shipment) -> None:
         config, state = self._config, self._guarded.state
-        if request.epoch != config.epoch:
-            raise Unavailable(f"this replica is of epoch {config.epoch}, not {request.epoch}")
+        check_same_epoch(config.epoch, request.epoch)
         if (request.shard, request.replica) != (config.index, config.replica):
             raise InvalidArgument(f"this is replica {config.replica} of shard {config.index}")
         if state is not None and request.cluster not in (0, state.cluster):
@@ -146,8 +145,8 @@ class Replica:
                 self._end_outdated_lead()
             self._shard.expiry.restart_time()
         _log.info("replica %d of shard %d leads term %d", config.replica, config.index, group.term)
-        if is_first:
-            # Without this record, it would lead by itself after a power loss, beside the next primary.
+        if is_first or group.replicas == 1:
+            # After a power loss it must not lead by itself beside the next primary, nor seem to be outdated.
             storage.flush()
         for replica in range(group.replicas):
             if replica != group.primary.replica:

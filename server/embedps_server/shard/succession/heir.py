@@ -14,7 +14,7 @@ from embedps_server.shard.succession.heir_log import HeirLog
 from embedps_server.shard.succession.last_round import LastRound
 from embedps_server.shard.succession.row_copier import RowCopier
 from embedps_server.shard.succession.sources import Copying, Sources
-from embedps_server.store.state import ShardState
+from embedps_server.store.state import ShardState, check_same_epoch
 
 _SLICE_SECONDS, _TURN_SECONDS = 0.25, 1.0
 # What is left for the last round changed during the last pass. So it is little if that was this short.
@@ -35,8 +35,7 @@ class Heir:
         self._passes, self._is_near = 0, False
 
     def inherit(self, request: InheritRequest) -> Work:
-        if request.epoch != self._config.epoch:
-            raise Unavailable(f"this shard is of epoch {self._config.epoch}, not {request.epoch}")
+        check_same_epoch(self._config.epoch, request.epoch)
         if not self._turn.take(_TURN_SECONDS):
             raise Unavailable("the shard is still busy with an earlier call")
         try:

@@ -12,6 +12,7 @@ from embedps.v1.scaling_pb2 import Inheritance
 from embedps_server.log.frames import NO_DATA
 from embedps_server.log.kinds import INHERIT
 from embedps_server.shard.shard import Shard
+from embedps_server.store.state import ShardState
 from embedps_server.store.succession import bequest, columns
 from embedps_server.store.succession.columns import Columns, Types
 from embedps_server.store.succession.inheriting import Inheriting
@@ -23,7 +24,14 @@ class HeirLog:
 
     def __init__(self, shard: Shard) -> None:
         self._shard, self._guarded = shard, shard.guarded
-        self._lead, self.state = shard.guarded.require_lead(), shard.guarded.require()
+        self._lead = shard.guarded.require_lead()
+
+    @property
+    def state(self) -> ShardState:
+        """Not kept, so that one which is replaced can go."""
+        if self.is_over or (state := self._guarded.state) is None:
+            raise Unavailable("this replica is no longer the primary")
+        return state
 
     @property
     def is_over(self) -> bool:

@@ -1,10 +1,11 @@
 """A shard as a source: it gives heirs their pages, retires, and resumes."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 
-from embedps._core.errors import InvalidArgument, Unavailable
+from embedps._core.errors import DataLoss, InvalidArgument, Unavailable
 from embedps.v1.scaling_pb2 import BequeathRequest, Bequest, RetireRequest
 from embedps.v1.storage_pb2 import Retirement
 from embedps_server.config import MAX_SHARDS
@@ -14,7 +15,7 @@ from embedps_server.shard.expiry import Expiry
 from embedps_server.shard.guarded_state import GuardedState
 from embedps_server.shard.storage import Storage
 from embedps_server.store.sessions import Session
-from embedps_server.store.state import ShardState
+from embedps_server.store.state import ShardState, check_same_epoch
 from embedps_server.store.stored_sessions import stored_floors, stored_session
 from embedps_server.store.succession import bequest, columns
 from embedps_server.store.succession.bequest import Census, Page, Portion
@@ -29,37 +30,42 @@ class Source:
         self._guarded, self._storage, self._expiry, self._threads = guarded, storage, expiry, threads
         # Several heirs read each. By state, retirement, table and part; the shard's lock guards it.
         self._censuses: dict[tuple[int, ...], Census] = {}
+        self._resumed = 0
 
     def _state_of(self, cluster: int, epoch: int) -> ShardState:
         state = self._guarded.state_of(cluster)
-        if state.epoch != epoch:
-            raise Unavailable(f"this shard is of epoch {state.epoch}, not {epoch}")
+        check_same_epoch(state.epoch, epoch)
         return state
 
     def retire(self, request: RetireRequest) -> None:
         with self._guarded.locked():
             self._guarded.require_lead()
             state = self._state_of(request.cluster, request.epoch)
-            if request.number > state.retirement.number:
+            retirement = Retirement(number=request.number, holds=True)
+            if request.number > max(state.retirement.number, self._resumed):
                 self._expiry.record_time()
-                self._record(state, Retirement(number=request.number, holds=True))
-            elif request.number < state.retirement.number or not state.retirement.holds:
+                self._storage.append(RETIRE, retirement, must_fit=True)
+                self._take(state, retirement)
+            elif state.retirement != retirement:
                 raise Unavailable(f"retirement {request.number} was given up")
         # After a power loss it must not serve beside its heirs.
         self._storage.flush()
 
     def resume(self, number: int) -> None:
-        """Also one that has not come yet."""
+        """If that retirement comes only later, and to another process, the next Commit ends it."""
         with self._guarded.locked():
-            state = self._guarded.state
-            if state is not None and (state.retirement.number, not state.retirement.holds) < (number, True):
-                self._guarded.require_lead()
-                self._record(state, Retirement(number=number))
+            state, self._resumed = self._guarded.state, max(self._resumed, number)
+            if state is None or not state.retirement.holds or state.retirement.number > number:
+                return
+            self._guarded.require_lead()
+            # Without its journal the shard goes on from memory, so that its rows can still be saved.
+            with contextlib.suppress(DataLoss):
+                self._storage.append(RETIRE, Retirement(number=number), must_fit=True)
+            self._take(state, Retirement(number=number))
         self._storage.sync()
         self._threads.wake()
 
-    def _record(self, state: ShardState, retirement: Retirement) -> None:
-        self._storage.append(RETIRE, retirement, must_fit=True)
+    def _take(self, state: ShardState, retirement: Retirement) -> None:
         state.retirement, self._censuses = retirement, {}
         self._expiry.restart_time()
 
