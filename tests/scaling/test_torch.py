@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import embedps
 import embedps.torch as et
 from embedps import optim
+from embedps._calls.merging import merged
 from tests.support.sums import IDS, sums, sums_table
 
 
@@ -103,3 +105,24 @@ def test_two_ranks_end_as_without_a_scaling(servers, admin, tmp_path, monkeypatc
             assert ended.returncode == 0, ended.stderr
     assert (len(admin.status().shards), len(calm)) == (1, 100)
     np.testing.assert_array_equal(scaled.get_values(), calm.get_values())
+
+
+def test_a_merge_that_waits_for_the_shards_holds_up_only_its_own_table(admin, monkeypatch):
+    waiting, other = (et.Embedding(sums_table(admin, name)) for name in ("waiting", "other"))
+    began, answered = threading.Event(), threading.Event()
+
+    def slowly(*arguments):
+        began.set()
+        assert answered.wait(30)
+        return merged(*arguments)
+
+    monkeypatch.setattr("embedps.torch._record.merged", slowly)
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(lambda: [(-waiting([0]).sum()).backward() for _ in range(16)])
+        assert began.wait(30)
+        second = threads.submit((-waiting([0]).sum()).backward)
+        (-other([0]).sum()).backward()
+        answered.set()
+        first.result(), second.result()
+    et.SparseOptimizer([waiting, other]).step()
+    assert (sums(waiting.table, [0]), sums(other.table, [0])) == ([17], [1])

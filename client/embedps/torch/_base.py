@@ -9,6 +9,7 @@ optimizer holds the anchor itself, so its `zero_grad()` drops nothing, even befo
 """
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from embedps._api.features import Features
 from embedps._api.table import Table
 from embedps._calls.gradient import SparseGradient
 from embedps._core.errors import InvalidArgument
+from embedps._core.locking import under_lock
 from embedps._transport import late_pushes, put_off
 from embedps.torch._anchors import watch_for_other_terms
 from embedps.torch._autograd import Recorder
@@ -35,6 +37,8 @@ from embedps.torch._tracing import refuse_tracing
 _MARK = -1e-20
 # A loop may step the tables less often than the dense weights, but not this much less.
 _MOST_ITERATIONS_WITHOUT_STEP = 100
+# One backward pass has a thread for each device, and a module may be called on several.
+_OPENING_RECORDS = threading.RLock()
 
 
 class _Recorded(NamedTuple):
@@ -102,6 +106,14 @@ class TableModule(nn.Module):
         return self._record
 
     def _record(self, gradients: Sequence[SparseGradient]) -> None:
+        records = under_lock(_OPENING_RECORDS, self._open_records)
+        for gradient in gradients:
+            assert gradient._origin is not None
+            key = gradient._origin.incarnation
+            records[key].add(gradient._terms[0])
+            self._restores.setdefault(key, self._features._connection.tables[key].restores)
+
+    def _open_records(self) -> dict[int, Record]:
         anchor = self._settle()
         if self._gradients is None and self._is_converted:
             self._gradients = Gradients([self], through_anchors=True)
@@ -113,12 +125,8 @@ class TableModule(nn.Module):
             self._notice_neglect(anchor)
         if self._recorded is None:
             self._stand_in({table._key: Record(table) for table in self._tables()}, anchor)
-        for gradient in gradients:
-            assert self._recorded is not None
-            assert gradient._origin is not None
-            key = gradient._origin.incarnation
-            self._recorded.records[key].add(gradient._terms[0])
-            self._restores.setdefault(key, self._features._connection.tables[key].restores)
+        assert self._recorded is not None
+        return self._recorded.records
 
     def _notice_neglect(self, anchor: Tensor) -> None:
         neglect, task = self._neglect, torch._C._current_graph_task_id()
@@ -152,7 +160,8 @@ class TableModule(nn.Module):
 
     def _stand_in(self, records: dict[int, Record], anchor: nn.Parameter) -> None:
         stand_in = nn.Parameter(anchor.detach(), anchor.requires_grad)
-        stand_in.grad = torch.full_like(anchor, _MARK)
+        # A copy from the host is complete on return, so any stream may read the mark.
+        stand_in.grad = torch.full_like(anchor, _MARK, device="cpu").to(anchor.device)
         self._recorded = _Recorded(anchor, anchor.requires_grad, records)
         self._parameters["anchor"] = stand_in
 

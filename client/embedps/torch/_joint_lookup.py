@@ -21,6 +21,7 @@ from embedps.torch._base import TableModule, admits
 from embedps.torch._inputs import Input
 from embedps.torch._placeholder import Cell, Form, Placeholder
 from embedps.torch._request import Request
+from embedps.torch._streams import current_stream, finished_on
 
 # A lookup is made at once when it has this many calls and deferred operations, or this many ids and values.
 _MOST_CELLS, _MOST_NUMBERS = 4096, 1 << 25
@@ -32,6 +33,7 @@ class _Mode(NamedTuple):
     admits: bool
     graded: bool
     device: torch.device
+    stream: Any
 
 
 class JointLookups:
@@ -47,7 +49,7 @@ class JointLookups:
     def add(self, module: TableModule, training: bool, query: FeatureQuery, device: torch.device) -> Tensor:
         """`module` has the anchor and takes the gradient."""
         anchor, thread = module._settle(), threading.get_ident()
-        mode = _Mode(admits(training), torch.is_grad_enabled(), device)
+        mode = _Mode(admits(training), torch.is_grad_enabled(), device, current_stream(device))
         lookup = self._open.get(thread)
         if lookup is None or not lookup.takes(mode, anchor, query):
             self.finish()
@@ -80,7 +82,7 @@ class _Lookup:
         self._numbers, self._lock, self.was_tried = 0, threading.RLock(), False
         self._tape: Any = _Tape()
         self._tape.resolve = self.resolve
-        self._token = _Joint.apply(self._tape, *self._anchors)
+        self._token = _Joint.apply(self._tape, mode.device, *self._anchors)
 
     def takes(self, mode: _Mode, anchor: Tensor, query: FeatureQuery) -> bool:
         numbers = self._numbers + len(query.input.ids)
@@ -102,7 +104,10 @@ class _Lookup:
         return Placeholder(*made)
 
     def later(self, cell: Cell, compute: Callable[[], Tensor]) -> None:
-        self._later.append((cell, compute))
+        if current_stream(self._mode.device) == self._mode.stream:
+            self._later.append((cell, compute))
+        else:
+            cell.fill(compute())
 
     def resolve(self) -> None:
         """After an error, the next use of an output tries again."""
@@ -112,6 +117,7 @@ class _Lookup:
             self.was_tried = True
             # The first use may be anywhere: below autograd, under autocast, or in an activation checkpoint.
             with (
+                finished_on(self._mode.stream),
                 torch.inference_mode(False),
                 torch.set_grad_enabled(self._mode.graded),
                 torch.autocast(self._mode.device.type, enabled=False),
@@ -137,9 +143,10 @@ class _Lookup:
 
 class _Joint(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tape: _Tape, *anchors: Tensor) -> Tensor:
+    def forward(ctx: Any, tape: _Tape, device: torch.device, *anchors: Tensor) -> Tensor:
         ctx.tape, ctx.anchors = tape, anchors
-        return torch.zeros((), device="cpu")
+        # So that backward runs on the stream of the outputs, whose gradients autograd does not see arrive.
+        return torch.zeros((), device=device)
 
     @staticmethod
     @once_differentiable
@@ -164,7 +171,7 @@ class _Joint(torch.autograd.Function):
             if (node := nodes.get(id(module._settle()))) is None or accumulates(node):
                 module._record([gradient])
         # DistributedDataParallel waits for a gradient of every parameter.
-        return None, *map(from_lookup, ctx.anchors)
+        return None, None, *map(from_lookup, ctx.anchors)
 
 
 class _Output(torch.autograd.Function):

@@ -1,10 +1,12 @@
 """The gradients that a module has recorded since the last step."""
 
+import threading
 from dataclasses import dataclass
 
 from embedps._api.table import Table
 from embedps._calls.gradient import Term
 from embedps._calls.merging import merged
+from embedps._core.locking import under_lock
 
 _MERGE_FROM = 16
 
@@ -26,8 +28,13 @@ class Record:
         self.table = table
         self._merge_at = _MERGE_FROM
         self.entries: list[Entry] = []
+        # A merge may wait for the shards, and would drop what another thread adds meanwhile.
+        self._adding = threading.RLock()
 
     def add(self, term: Term) -> None:
+        under_lock(self._adding, self._add, term)
+
+    def _add(self, term: Term) -> None:
         self.entries.append(Entry(term))
         if len(self.entries) >= self._merge_at:
             self.merge()
