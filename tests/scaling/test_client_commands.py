@@ -1,6 +1,7 @@
 """Asking for a scaling, watching it and giving it up, from Python and with psctl."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -119,3 +120,51 @@ def test_top_and_import_go_on(client, psctl, monkeypatch, tmp_path):
     )
     scale_after_first(embedps.Client, "status", 1)
     assert len(psctl("top", "-n", 1, "--interval", 0.1, "--json").json["shards"]) == 1
+
+
+@pytest.mark.parametrize("outcome", ["given up", "done"])
+def test_a_cancel_that_is_sent_again_says_how_the_scaling_ended(servers, client, monkeypatch, outcome):
+    link = client._connection.open().coordinator
+    send = link.send
+
+    def lose_first(method, *arguments):
+        if method != "CancelScaling":
+            return send(method, *arguments)
+        monkeypatch.setattr(link, "send", send)
+        if outcome == "given up":
+            send(method, *arguments)
+        held.close()
+        scaling.exception()
+        raise embedps.Unavailable("no answer")
+
+    with ThreadPoolExecutor(1) as thread, ExitStack() as held:
+        held.enter_context(servers._lock)
+        scaling = thread.submit(client.scale, shards=1)
+        wait_until(lambda: client.status().scaling)
+        monkeypatch.setattr(link, "send", lose_first)
+        with pytest.raises(embedps.NotFound) if outcome == "done" else nullcontext():
+            client.cancel_scaling()
+    assert len(client.status().shards) == (1 if outcome == "done" else 2)
+
+
+def test_the_retry_of_a_question_returns_what_the_call_would_have(servers, client):
+    errors = []
+    with embedps.connect(servers.address, timeout=0.3) as hasty:
+        servers.stop_coordinator()
+        for call in (lambda: hasty.table("sums"), hasty.tables, hasty.checkpoints, hasty.checkpoint_schedule):
+            with pytest.raises(embedps.Unavailable) as raised:
+                call()
+            errors.append(raised.value)
+        servers.start_coordinator()
+
+        def retried():
+            with suppress(embedps.Unavailable):
+                return [error.retry() for error in errors]
+
+        table, tables, checkpoints, schedule = wait_until(retried)
+        assert (sums(table), [each.name for each in tables], checkpoints, schedule) == (
+            [1],
+            ["sums"],
+            [],
+            None,
+        )

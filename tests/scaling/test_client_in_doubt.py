@@ -10,7 +10,7 @@ from embedps import optim
 from embedps._calls import exchange, settling
 from embedps._calls.push import push_sparse
 from tests.support.lossy_proxy import LossyProxy
-from tests.support.sums import DIM, IDS, sums, sums_table
+from tests.support.sums import DIM, IDS, add, sums, sums_table
 
 both_ways = pytest.mark.parametrize("lost", ["reply", "request"])
 
@@ -142,3 +142,20 @@ def test_a_push_that_is_interrupted_at_each_step_can_be_finished(client, admin, 
         table.lookup(IDS)
         interrupt_after(exchange.Exchange, "_send_unanswered")
     assert (rests[-1](), sums(table)) == (embedps.PushResult(len(IDS), 0), [1])
+
+
+def test_while_a_share_cannot_be_settled_no_other_passes_for_applied(servers, client, admin, lose):
+    table = sums_table(client)
+    lookup = table.lookup(IDS)
+    lose("request")
+    # The first shard refuses its share, and the second's is in doubt.
+    client._connection.links[0].supersede()
+    admin.scale(shards=1)
+    servers.follow()
+    servers.stop_shard(0)
+    with pytest.raises(embedps.Unavailable, match="shard 1 may have applied its share") as raised:
+        add(table, 1, lookup)
+    assert raised.value.shards == (0, 1)
+    servers.start_shard(0)
+    assert sums(sums_table(admin)) == [0]
+    assert (raised.value.retry(), sums(table)) == (embedps.PushResult(len(IDS), 0), [1])

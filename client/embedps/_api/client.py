@@ -29,6 +29,7 @@ from embedps._core.spec import TableSpec, check_taken, default_seed, spec_to_mes
 from embedps._export.rows import Rows
 from embedps._transport.connection import Connection
 from embedps._transport.settings import Settings
+from embedps._transport.topology import GET_CLUSTER
 from embedps._wire.precision import ROW_DTYPES
 from embedps.init import Initializer, Uniform
 from embedps.optim import SGD, Optimizer
@@ -175,22 +176,14 @@ class Client:
         return self._connection.change("CreateTable", request, finish)
 
     def table(self, name: str) -> Table:
-        return self._handle(
-            self._connection.ask(
-                "GetTable",
-                messages.GetTableRequest(name=table_name(name), cluster=self._connection.cluster or 0),
-            )
-        )
+        request = messages.GetTableRequest(name=table_name(name), cluster=self._connection.cluster or 0)
+        return self._connection.ask("GetTable", request, finish=self._handle)
 
     def tables(self) -> list[Table]:
         """All tables, in order of name."""
-        return list(
-            map(
-                self._handle,
-                self._connection.ask(
-                    "ListTables", messages.ListTablesRequest(cluster=self._connection.cluster or 0)
-                ).tables,
-            )
+        request = messages.ListTablesRequest(cluster=self._connection.cluster or 0)
+        return self._connection.ask(
+            "ListTables", request, finish=lambda reply: list(map(self._handle, reply.tables))
         )
 
     def drop_table(self, name: str) -> None:
@@ -267,8 +260,10 @@ class Client:
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
-        reply = self._connection.ask("ListCheckpoints", messages.ListCheckpointsRequest())
-        return list(map(checkpoint_from, reply.checkpoints))
+        request = messages.ListCheckpointsRequest()
+        return self._connection.ask(
+            "ListCheckpoints", request, finish=lambda reply: list(map(checkpoint_from, reply.checkpoints))
+        )
 
     def delete_checkpoint(self, name: str) -> None:
         request = messages.DeleteCheckpointRequest(name=checked_name(name, "checkpoint"))
@@ -288,4 +283,4 @@ class Client:
 
     def checkpoint_schedule(self) -> CheckpointSchedule | None:
         """None while it is off."""
-        return schedule_from(self._connection.get_cluster())
+        return self._connection.ask("GetCluster", GET_CLUSTER, finish=schedule_from)

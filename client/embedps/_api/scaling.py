@@ -6,9 +6,10 @@ from functools import partial
 
 from embedps._calls.failures import sequel
 from embedps._core.checks import whole_number
-from embedps._core.errors import InvalidArgument, Unavailable
+from embedps._core.errors import InvalidArgument, NotFound, Unavailable
 from embedps._core.limits import MAX_REPLICAS, MAX_SHARDS
 from embedps._transport.connection import Connection
+from embedps._transport.topology import GET_CLUSTER
 from embedps.v1 import coordinator_pb2 as messages
 
 _PAUSE_SECONDS = 0.05
@@ -76,9 +77,26 @@ def scale(
 
 def cancel_scaling(connection: Connection) -> None:
     connection.before_change("cancel_scaling")
-    request = messages.CancelScalingRequest(cluster=connection.open().cluster)
-    ask = partial(connection.ask, "CancelScaling", request)
-    sequel(ask, "", lambda _: _wait_until_given_up(connection))
+    connection.ask("GetCluster", GET_CLUSTER, finish=lambda cluster: _cancel(connection, scaling_of(cluster)))
+
+
+def _cancel(connection: Connection, seen: ScalingStatus | None) -> None:
+    """`seen` was under way before the first attempt."""
+    try:
+        try:
+            connection.ask("CancelScaling", messages.CancelScalingRequest(cluster=connection.cluster or 0))
+        except NotFound:
+            # An attempt whose reply was lost may have cancelled it.
+            if seen is None or not _was_given_up(connection, seen):
+                raise
+    except Unavailable as error:
+        raise Unavailable(str(error), resume=partial(_cancel, connection, seen)) from None
+    _wait_until_given_up(connection)
+
+
+def _was_given_up(connection: Connection, ended: ScalingStatus) -> bool:
+    now = connection.get_cluster()
+    return now.id == connection.cluster and (len(now.shards), now.replicas) != (ended.shards, ended.replicas)
 
 
 def _wait_until_given_up(connection: Connection) -> None:

@@ -130,6 +130,9 @@ class Exchange(Generic[T]):
     def _plan_for_new_shards(self, deadline: Deadline) -> Callable[[], T]:
         assert self.after_scaling is not None
         if errors := settle(self.connection, self.calls, deadline):
+            # The error's `shards` vouches for all others, so it has those known not to have applied it, too.
+            waiting = [call.link.index for call in self.calls if call.reply is None]
+            errors = dict.fromkeys(waiting, next(iter(errors.values()))) | errors
             raise self._truthful(combined(self.what, errors, self._resume), {})
         changes = self._changes({})
         return self.after_scaling(changes and f"before the cluster was scaled, {changes}")

@@ -124,13 +124,20 @@ class Connection:
         """By default, that of a call that starts now."""
         return Deadline(self._runtime.clock, seconds or self.settings.timeout)
 
-    def ask(self, method: str, request: Any, deadline: Deadline | None = None) -> Any:
-        """A question for the coordinator."""
+    def ask(
+        self,
+        method: str,
+        request: Any,
+        deadline: Deadline | None = None,
+        finish: Callable[[Any], Any] = lambda reply: reply,
+    ) -> Any:
+        """A question for the coordinator. `finish` makes the result from its reply, after a retry too."""
         deadline, coordinator = deadline or self.deadline(), self.open().coordinator
         try:
-            return coordinator.ask(method, request, deadline)
+            reply = coordinator.ask(method, request, deadline)
         except Unavailable as error:
-            raise Unavailable(str(error), resume=lambda: self.ask(method, request)) from None
+            raise Unavailable(str(error), resume=partial(self.ask, method, request, None, finish)) from None
+        return finish(reply)
 
     def change(
         self,
