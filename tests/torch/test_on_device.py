@@ -1,5 +1,9 @@
 """The way that outputs are made on an accelerator, against the way that they are made on the host."""
 
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -120,3 +124,22 @@ def test_nothing_that_stays_on_the_host_is_mixed_in(client, monkeypatch):
         ("meta", 3, 4),
         *[("meta", 2, 4)] * 3,
     ]
+
+
+def test_the_backward_threads_of_two_devices_lose_no_gradient(client):
+    module = et.Embedding(client.create_table("t", 1, 100, optimizer=optim.SGD(1), initializer="zeros"))
+    both, stand_in = threading.Barrier(2), module._stand_in
+
+    def begin_record_together(*arguments):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            if both.wait(0.3):
+                while not any(module._entries().values()):
+                    pass
+        stand_in(*arguments)
+
+    module._stand_in = begin_record_together
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(torch.Tensor.backward, [-module([id]).sum() for id in (0, 1)]))
+    et.SparseOptimizer(module).step()
+
+    assert et.read_weight(module.table, 2).tolist() == [[1], [1]]
