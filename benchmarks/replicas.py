@@ -1,4 +1,4 @@
-"""What a second replica costs, how long a failover takes, and that load alone causes none."""
+"""What a second replica costs, how long failovers and restarts take, and that load alone causes neither."""
 
 import os
 import signal
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.harness.bench import GB, SHARED_MEMORY, SOCKET, Bench, Site
 from benchmarks.harness.figures import Figure, at_most, median_of
@@ -86,6 +87,30 @@ def _lose_primary(site: Site, caller: Worker, number: signal.Signals) -> tuple[f
     return max(end - start for start, end in caller.call("stop")), seconds
 
 
+def restart(bench: Bench) -> Iterator[Figure]:
+    """The longest call of a trainer during `psctl restart`, with two replicas of two shards of 100 MB."""
+    site = bench.new_cluster(shards=2, replicas=2)
+    rows = bench.scaled(GB // 5 / (8 + 2 * 4 * bench.workload.dim))
+    table = site.table(replace(bench.workload, capacity=round(rows * 1.05)), rows)
+    caller = bench.worker(_CALLER, site.connection(SOCKET), table.name, rows, bench.scaled(4096), 0.0)
+    command = [str(Path(sys.executable).with_name("psctl")), "restart", "--address", site.client.address]
+    pauses, seconds, survivors = [], [], 0
+    for _ in range(bench.rounds(3)):
+        _until(lambda: site.client.status().healthy)
+        before = site.shard_pids()
+        caller.call("start")
+        began = time.monotonic()
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        seconds.append(time.monotonic() - began)
+        pauses.append(max(end - start for start, end in caller.call("stop")))
+        survivors += len(set(before) & set(site.shard_pids()))
+    yield Figure("longest call", max(pauses), "s", at_most(2), (min(pauses), max(pauses)))
+    yield median_of("whole restart", seconds, "s")
+    yield Figure("replicas that did not restart", survivors, target=at_most(0), is_check=True)
+    copies = min(each.replicas for each in site.client.verify())
+    yield Figure("replicas that differ", 2 - copies, target=at_most(0), is_check=True)
+
+
 def _until(condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _PATIENCE
     while not condition():
@@ -122,4 +147,4 @@ def load(bench: Bench) -> Iterator[Figure]:
     yield Figure("longest call", max(end - start for start, end in calls), "s")
 
 
-CASES = [step, pause, load]
+CASES = [step, pause, restart, load]

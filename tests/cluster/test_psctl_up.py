@@ -132,6 +132,17 @@ def test_shards_and_the_coordinator_come_back_and_the_logs_say_why(up):
         assert any(message.startswith(f"{name} restarted: process {pid} died") for message in messages)
 
 
+def test_psctl_restart_says_that_single_replicas_pause(up):
+    def pids():
+        status = up.client.status()
+        return {status.coordinator.pid, *(shard.pid for shard in status.shards)}
+
+    before = pids()
+    assert "calls pause" in psctl("restart", env=up.env).stderr
+    assert len(pids() - before - {None}) == 3
+    assert_rows_are_kept(up.table)
+
+
 def test_the_node_starts_again_when_ray_itself_dies(up):
     old = processes_of(up)
     next(process for process in old if process.name() == "gcs_server").kill()

@@ -1,5 +1,6 @@
 """A head and two nodes with a replica each, whose catalog moves to etcd. The tests run in order."""
 
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -115,6 +116,37 @@ def test_a_head_that_returns_as_a_standby_still_decides_the_options(machines, cl
         machines.up(etcd.catalog, *etcd.access, "--memory-budget=64MiB")
         wait_until(lambda: client.status().shards[0].memory_budget == 64 << 20, "the new budget")
         replicas(client)
+
+
+def test_psctl_restart_replaces_every_process_and_keeps_the_primary(machines, client):
+    def coordinators():
+        logs = (machines.folder / name / "logs" / "coordinator.log" for name in machines.running)
+        return [re.findall(r"coordinator is up as process (\d+)", log.read_text())[-1] for log in logs]
+
+    wait_until(lambda: len(client.status().coordinator.standbys) == 2, "the standbys")
+    before, old, primary = replicas(client), coordinators(), client.status().shards[0].node
+    with training(client):
+        assert psctl("restart", env=machines.env).stdout.endswith("restarted all 5 processes\n")
+        status = client.status()
+    assert (status.healthy, status.shards[0].node) == (True, primary)
+    assert set(before).isdisjoint(replicas(client))
+    assert set(old).isdisjoint(coordinators())
+
+
+def test_a_node_hands_its_primary_over_before_it_stops(machines, client, etcd):
+    def failovers():
+        return sum(
+            log.read_text().count("does not answer: shard") for log in machines.folder.glob("*/logs/coo*.log")
+        )
+
+    (name,) = (name for name, host in NODES.items() if host == client.status().shards[0].node)
+    before = failovers()
+    with training(client):
+        assert machines.stop(name) == 0
+    assert "handed shard 0 over" in (machines.folder / name / "logs" / "node.log").read_text()
+    assert failovers() == before
+    machines.join(name, NODES[name], *etcd.access)
+    replicas(client)
 
 
 def test_down_through_a_standby_ends_every_node_cleanly(machines, client):

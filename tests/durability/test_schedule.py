@@ -13,6 +13,7 @@ from embedps._core.clock import Clock
 from embedps_server.machine.disk import Disk
 from embedps_server.machine.machine import Machine
 from tests.support.cli import psctl_at
+from tests.support.scaling import scale
 from tests.support.servers import Servers
 from tests.support.waiting import wait_until
 
@@ -161,6 +162,15 @@ def test_a_failure_shows_loses_nothing_and_leaves_nothing_behind(world, step, ca
     world.restart(after=HOUR if step == "removed" else 5)
     assert {world.next()} == world.stored()
     assert (world.client.checkpoint_schedule().problem, world.metric("failing")) == ("", 0)
+
+
+def test_it_goes_on_after_a_scaling(world):
+    world.client.schedule_checkpoints(HOUR, keep=1)
+    world.next()
+    scale(world.servers, shards=2)
+    assert [world.next(HOUR), 2] == [
+        value for each in world.client.checkpoints() for value in (each.name, each.shards)
+    ]
 
 
 def test_psctl_sets_shows_and_ends_it(world):

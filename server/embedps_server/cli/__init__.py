@@ -21,6 +21,7 @@ from embedps_server.cli.commands import (
 )
 from embedps_server.cli.commands.demo import demo
 from embedps_server.cli.commands.node import join, up
+from embedps_server.cli.commands.restart import restart
 from embedps_server.cli.commands.table import manage
 from embedps_server.cli.output import printer
 
@@ -36,6 +37,7 @@ app.command()(demo)
 app.command()(up.up)
 app.command()(join.join)
 app.command()(admin.down)
+app.command()(restart)
 app.command()(status.status)
 app.command()(top.top)
 app.command()(verify.verify)

@@ -40,6 +40,7 @@ class _Runner:
         self._launch, self._scratch, self._keeper = launch, scratch, keeper
         self._finishing = threading.Lock()
         self._undo_deployment: Callable[[], object] = lambda: None
+        self._hand_over: Callable[[], None] = lambda: None
         self._ray: RayNode | None = None
         self._pages: NodePages | None = None
         # Ray's processes inherit stdout, and must not write among the events.
@@ -120,12 +121,14 @@ class _Runner:
     def join(self, heads: list[str]) -> None:
         node, head = self._launch.node, ",".join(heads)
         self._start_own_ray()
+        from embedps_server.launch.handover import hand_over
         from embedps_server.launch.nodes.attendance import REPORT_SECONDS
         from embedps_server.launch.nodes.member import Member
 
         member = Member(
             node, heads, self._launch.join_token, self._say.warn, (self._scratch / STOP_FILE).touch
         )
+        self._hand_over = lambda: hand_over(node, member.coordinators())
         self._show_on_pages(member.actor_names)
         self._watch_ray()
         said = ""
@@ -183,6 +186,13 @@ class _Runner:
             time.sleep(0.02)
         log.info("this node has stopped")
 
+    def leave(self) -> NoReturn:
+        """End this node, while the cluster may go on. Only a joined node has backups elsewhere."""
+        try:
+            self._hand_over()
+        finally:
+            self.finish()
+
     def finish(self, error: Exception | None = None) -> NoReturn:
         """End this node. Of two threads that call it, the first decides how."""
         self._finishing.acquire()
@@ -236,7 +246,7 @@ def main() -> None:
         # The keeper closes it, or dies. A signal would have to wait for Ray's calls, or break them.
         while os.read(0, 1):
             pass
-        runner.finish()
+        runner.leave()
 
     threading.Thread(target=stop_with_stdin, daemon=True).start()
     try:

@@ -29,6 +29,7 @@ from embedps_server.launch.shard_folders import (
     replica_folders,
     report_of,
 )
+from embedps_server.machine.addresses import join_address, split_address
 from embedps_server.rpc.hosting import Host, after_reply
 
 log = logging.getLogger("embedps")
@@ -53,7 +54,7 @@ class Member:
         leave: Callable[[], None],
     ) -> None:
         """`leave` ends the node, after `psctl down`."""
-        self._node, self._leave = node, leave
+        self._node, self._named_heads, self._leave = node, heads, leave
         self._kept = kept_orders(node.data_dir)
         self._heads = Heads(heads, self._kept.coordinators, join_token)
         self._standby = Standby(node, join_token, warn)
@@ -81,6 +82,12 @@ class Member:
         """Those that should be serving. None until the head has said which."""
         orders = self._orders
         return [*_names(orders), *[COORDINATOR] * self._standby.runs] if orders.HasField("settings") else None
+
+    def coordinators(self) -> list[str]:
+        """Where they may serve clients, as host:port. Empty until the head has given orders."""
+        port = self._orders.settings.port
+        hosts = dict.fromkeys(split_address(each)[0] for each in (*self._named_heads, *self._heads.learned))
+        return [join_address(host, port) for host in hosts if port]
 
     def report(self) -> Error | None:
         """Report once, and obey. Returns what went wrong; a node that was never let in raises a refusal."""
