@@ -13,7 +13,7 @@ import embedps
 from embedps.optim import SGD
 from embedps_server.rpc.hosting import Unanswered
 from embedps_server.store import arrays
-from embedps_server.store.calls import Lookup, Put
+from embedps_server.store.calls import Clear, Lookup, Put
 from tests.support.direct_cluster import DIM, DirectCluster, small_spec
 from tests.support.watched_disk import SmallDisk
 
@@ -204,3 +204,16 @@ def test_a_clone_that_the_disk_refuses_gives_its_room_back(tmp_path):
             cluster.change("clone", "clone_tables", sources={"b": 1})
         assert disk.used() <= used
         assert [status.write_error for status in cluster.statuses()] == ["", ""]
+
+
+def test_a_late_request_does_not_write_a_complete_checkpoint_again(tmp_path):
+    with DirectCluster(tmp_path) as cluster:
+        cluster.change("1", "create_table", spec=small_spec("t"))
+        cluster.register(0)
+        cluster.serve(1, Lookup, 0, "t", [1, 2])
+        cluster.change("2", "create_checkpoint", name="saved")
+        cluster.serve(2, Clear, 0, "t")
+        with pytest.raises(embedps.AlreadyExists):
+            cluster.call("WriteCheckpoint", dict(cluster.sent)["WriteCheckpoint"], 0)
+        cluster.change("3", "restore_checkpoint", name="saved")
+        assert [shard.status().tables[0].rows for shard in cluster.shards] == [2, 0]

@@ -8,10 +8,10 @@ from contextlib import closing
 from operator import attrgetter
 from pathlib import Path
 
-from embedps._core.errors import DataLoss, NotFound, StorageUnavailable
+from embedps._core.errors import AlreadyExists, DataLoss, InvalidArgument, NotFound, StorageUnavailable
 from embedps._core.placement import Placement
 from embedps.v1.control_pb2 import Change, CheckpointFiles, RestoreSource, Work
-from embedps.v1.storage_pb2 import TableHeader
+from embedps.v1.storage_pb2 import Manifest, TableHeader
 from embedps.v1.table_pb2 import TableInfo
 from embedps_server.checkpoint.locations import Location
 from embedps_server.checkpoint.manifests import Manifests, parts_folder
@@ -46,6 +46,9 @@ class Parts:
         self, files: CheckpointFiles, headers: Sequence[TableHeader], pieces: Iterable[Piece], work: Work
     ) -> Steps:
         """Write a part for each header, and add them up in `work`."""
+        # After the tables' instant is fixed. A request that came late would save rows from after the call.
+        if self._manifest_of(files) is not None:
+            raise AlreadyExists(f"checkpoint {files.name!r} is complete, and its parts stay as they are")
         location, disk = self._location, self._location.disk
         paths = [_part_path(files, position, header.index) for position, header in enumerate(headers)]
         drafts: list[Path] = []
@@ -108,10 +111,14 @@ class Parts:
 
     def _saved_names(self, files: CheckpointFiles) -> dict[int, str]:
         """By position, if the manifest still says. A table may be restored under another name."""
-        with contextlib.suppress(NotFound, DataLoss):
+        manifest = self._manifest_of(files) or Manifest()
+        return {position: spec.name for position, spec in enumerate(manifest.info.tables)}
+
+    def _manifest_of(self, files: CheckpointFiles) -> Manifest | None:
+        with contextlib.suppress(NotFound, DataLoss, InvalidArgument):
             if (manifest := Manifests(self._location).read(files.name)).version == files.version:
-                return {position: spec.name for position, spec in enumerate(manifest.info.tables)}
-        return {}
+                return manifest
+        return None
 
 
 class _Source:
