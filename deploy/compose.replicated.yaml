@@ -71,6 +71,13 @@ services:
     command: [psctl, join, "head,node-0,node-1", --host=0.0.0.0, --advertise=node-2, --http-port=7778]
     volumes: ["node-2:/var/lib/embedps/data"]
 
+  # With COMPOSE_PROFILES=grown. For a further node, copy this with another name and volume.
+  node-3:
+    <<: *node
+    profiles: [grown]
+    command: [psctl, join, "head,node-0,node-1", --host=0.0.0.0, --advertise=node-3, --http-port=7778]
+    volumes: ["node-3:/var/lib/embedps/data"]
+
   # docker compose -f deploy/compose.replicated.yaml run --rm demo
   demo:
     extends: {file: compose.yaml, service: demo}
@@ -98,4 +105,5 @@ volumes:
   node-0:
   node-1:
   node-2:
+  node-3:
   prometheus:

@@ -84,12 +84,14 @@ services:
       - token:/var/lib/embedps/token:ro
       - join-token:/var/lib/embedps/join-token:ro
 
-  # New shards go to the nodes in the order of their names, and shard i listens on 7781 + i and 8881 + i.
+  # Each node has ports of its own, for trainers on the host. A replica takes one, and the one 1100 higher.
   shard-0:
     <<: *node
     mem_limit: ${EMBEDPS_SHARD_MEMORY:-4g}
-    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-0, --published-on-loopback, --http-port=7778]
-    ports: ["127.0.0.1:7781:7781", "127.0.0.1:8881:8881"]
+    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-0, --published-on-loopback, --http-port=7778,
+              "--ports=7781,7801-7807"]
+    ports: ["127.0.0.1:7781:7781", "127.0.0.1:7801-7807:7801-7807",
+            "127.0.0.1:8881:8881", "127.0.0.1:8901-8907:8901-8907"]
     volumes:
       - shard-0:/var/lib/embedps/data
       - checkpoints:/var/lib/embedps/checkpoints
@@ -99,10 +101,26 @@ services:
   shard-1:
     <<: *node
     mem_limit: ${EMBEDPS_SHARD_MEMORY:-4g}
-    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-1, --published-on-loopback, --http-port=7778]
-    ports: ["127.0.0.1:7782:7782", "127.0.0.1:8882:8882"]
+    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-1, --published-on-loopback, --http-port=7778,
+              "--ports=7782,7811-7817"]
+    ports: ["127.0.0.1:7782:7782", "127.0.0.1:7811-7817:7811-7817",
+            "127.0.0.1:8882:8882", "127.0.0.1:8911-8917:8911-8917"]
     volumes:
       - shard-1:/var/lib/embedps/data
+      - checkpoints:/var/lib/embedps/checkpoints
+      - token:/var/lib/embedps/token:ro
+      - join-token:/var/lib/embedps/join-token:ro
+
+  # With COMPOSE_PROFILES=grown. For a further node, copy this with another name, volume and ports.
+  shard-2:
+    <<: *node
+    profiles: [grown]
+    mem_limit: ${EMBEDPS_SHARD_MEMORY:-4g}
+    command: [psctl, join, head, --host=0.0.0.0, --advertise=shard-2, --published-on-loopback, --http-port=7778,
+              --ports=7821-7828]
+    ports: ["127.0.0.1:7821-7828:7821-7828", "127.0.0.1:8921-8928:8921-8928"]
+    volumes:
+      - shard-2:/var/lib/embedps/data
       - checkpoints:/var/lib/embedps/checkpoints
       - token:/var/lib/embedps/token:ro
       - join-token:/var/lib/embedps/join-token:ro
@@ -165,4 +183,5 @@ volumes:
   head:
   shard-0:
   shard-1:
+  shard-2:
   prometheus:

@@ -4,4 +4,5 @@ global:
 scrape_configs:
   - job_name: embedps
     static_configs:
-      - targets: ["head:9780", "shard-0:9781", "shard-1:9782"]
+      # A node's own page has whichever replicas it runs.
+      - targets: ["head:7778", "shard-0:7778", "shard-1:7778"]

@@ -169,9 +169,58 @@ def test_other_settings_on_the_head_reach_the_shards(machines, client):
         assert [shard.memory_budget for shard in client.status().shards] == [64 << 20] * SHARDS
 
 
+def listed(machines):
+    return {
+        node["name"]: (node["state"], node["replicas"])
+        for node in machines.psctl("node", "list", "--json").json
+    }
+
+
+def test_a_node_joins_and_takes_a_replica_and_the_shards_of_a_scaling(machines, client):
+    with training(client):
+        with pytest.raises(embedps.InvalidArgument, match="too few"):
+            client.scale(replicas=3)
+        machines.join("c", "127.0.0.6")
+        machines.wait_for("c", "joined")
+        assert machines.psctl("rebalance").stdout.startswith("moved 1 replica")
+        assert [node for node, _ in shards(client)] == ["127.0.0.2", "127.0.0.4", "127.0.0.6"]
+        client.scale(shards=2)
+    folders = {"a": ["shard-0-epoch-2"], "b": ["shard-1-epoch-2"]}
+    wait_until(lambda: machines.folders() == folders, "the old folders to go")
+    assert 'embedps_process_up{process="shard-1"} 1.0' in machines.page("b", "/metrics")[1]
+
+
+def test_a_drained_node_hands_its_shard_on_and_a_new_head_remembers(machines, client):
+    with training(client):
+        assert "psctl node drain" in machines.psctl("node", "remove", "127.0.0.2", expect=2).stderr
+        assert (
+            "moving shard-0 from 127.0.0.2 to 127.0.0.6"
+            in machines.psctl("node", "drain", "127.0.0.2").stderr
+        )
+        before = shards(client)
+        machines.kill("head")
+        machines.up("--memory-budget=64MiB")
+        machines.wait_for("head", "it has 2 shards, not 3 shards")
+        machines.wait_for("head", "with 2 shards")
+    assert shards(client) == before
+    assert listed(machines) == {
+        "127.0.0.2": ("drained", []),
+        "127.0.0.4": ("up", ["shard-1"]),
+        "127.0.0.5": ("away", []),
+        "127.0.0.6": ("up", ["shard-0"]),
+    }
+    assert machines.folders() == {"b": ["shard-1-epoch-2"], "c": ["shard-0-epoch-2"]}
+    for host in ("127.0.0.2", "127.0.0.5"):
+        machines.psctl("node", "remove", host)
+    machines.wait_for("a", "has been removed from the cluster")
+    assert list(listed(machines)) == ["127.0.0.4", "127.0.0.6"]
+
+
 def test_down_ends_every_node_cleanly(machines, client):
     processes = [process for name in machines.running for process in machines.processes(name)]
     assert not psctl("down", env=machines.env).stderr
-    assert [process.wait(60) for process in machines.running.values()] == [0, 0, 0]
+    assert [process.wait(60) for process in machines.running.values()] == [0, 0, 0, 0]
     assert not living(processes)
-    assert "shard-1 stopped cleanly" in (machines.folder / "b.out").read_text().rsplit("is up as", 1)[1]
+    assert (
+        "shard-1-epoch-2 stopped cleanly" in (machines.folder / "b.out").read_text().rsplit("is up as", 1)[1]
+    )

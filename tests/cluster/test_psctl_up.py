@@ -166,7 +166,7 @@ def test_sigterm_stops_it_cleanly_even_with_a_frozen_shard(up):
 def test_the_folder_starts_again_but_not_with_another_shard_count_or_twice(up, cluster):
     up.process.terminate()
     up.process.wait()
-    with pytest.raises(embedps.InvalidArgument, match="checkpoint"):
+    with pytest.raises(embedps.InvalidArgument, match="psctl scale"):
         LocalCluster(shards=3, data_dir=up.data)
     with LocalCluster(data_dir=up.data) as again, embedps.connect(again.address) as client:
         assert_rows_are_kept(client.table("kept"))

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from embedps.v1.nodes_pb2 import NodeReport
-from embedps_server.launch.nodes.replica_roster import AWAY_SECONDS, ReplicaRoster
-from embedps_server.launch.settings import ClusterSettings
-from embedps_server.launch.sites import Site, recall_counts, recall_sites, remember_sites
+from embedps.v1.nodes_pb2 import NodeReport, Post
+from embedps_server.launch.nodes.attendance import AWAY_SECONDS
+from embedps_server.launch.nodes.replica_roster import ReplicaRoster
+from embedps_server.launch.sites import Site
+from embedps_server.layout import Formation
 
 REPAIR_AFTER, CLUSTER = 60, 77
 
@@ -22,10 +23,10 @@ class World:
         self.dispensable, self.in_step = set(), False
         # By seat, the life that the catalog has in step; None while it cannot say.
         self.lives, self.sure = None, True
-        cluster = ClusterSettings(
-            shards, 7780, "", nodes=len(nodes), replicas=replicas, repair_after=REPAIR_AFTER
+        clock = SimpleNamespace(monotonic=lambda: self.now)
+        self.roster = ReplicaRoster(
+            Formation(1, shards, replicas), len(nodes), before, clock, self, REPAIR_AFTER
         )
-        self.roster = ReplicaRoster(cluster, before, self, SimpleNamespace(monotonic=lambda: self.now))
         self.up = {}
         for name, zone in itertools.zip_longest(nodes, zones):
             self.start(name, zone=zone)
@@ -45,15 +46,21 @@ class World:
     def all_in_step(self):
         return self.in_step
 
-    def start(self, name, folders=(), host=None, cluster=CLUSTER, **more):
+    def start(self, name, folders=(), host=None, cluster=CLUSTER, given=(), **more):
         """A folder's life is the code of its node's letter."""
-        kept = {"has_rows": True, "life": ord(name), "cluster": cluster}
+        kept = {"has_rows": True, "life": ord(name), "cluster": cluster, "epoch": 1}
         folders = [
             NodeReport.Folder(shard=seat % self.shards, replica=seat // self.shards, **kept)
             for seat in folders
         ]
         start = 1 + int(self.now)
         self.up[name] = NodeReport(identity=name, host=host or name, start=start, folders=folders, **more)
+        self.run(name, given)
+
+    def run(self, name, seats):
+        del self.up[name].processes[:]
+        for seat in seats:
+            self.up[name].processes.add(post=Post(epoch=1, shards=self.shards, seat=seat), has_started=True)
 
     def passes(self, seconds=1):
         """Returns each seat's node."""
@@ -61,7 +68,7 @@ class World:
             self.now += 1
             for name, report in self.up.items():
                 self.roster.hear(report)
-                report.given[:] = report.started[:] = self.roster.seats_of(name)
+                self.run(name, self.roster.seats_of(name))
         return "".join(site.identity for site in self.roster.sites)
 
 
@@ -112,7 +119,7 @@ def test_a_node_is_budgeted_for_its_share_of_a_lost_one():
 def test_a_new_head_gives_each_node_its_seats_at_once_and_moves_none():
     world = World(3, 2, "abc", before=sites("abcbca"))
     del world.up["b"], world.up["c"]
-    assert (world.passes(), list(world.up["a"].given)) == ("abcbca", [0, 5])
+    assert (world.passes(), [each.post.seat for each in world.up["a"].processes]) == ("abcbca", [0, 5])
     assert world.roster.obstacles()[3] == "shard-0-replica-1 is waiting for the node that has its folder"
 
 
@@ -265,10 +272,3 @@ def test_such_a_head_refuses_numbers_that_leave_a_folder_out():
     world.start("c", folders=[2])
     assert world.passes(10) == ""
     assert "c has a folder shard-0-replica-2" in str(world.roster.conflict)
-
-
-def test_the_data_folder_remembers_the_numbers_and_the_zones(tmp_path):
-    assert recall_counts(tmp_path) == (0, 1)
-    placed = [Site(name, name, False, zone=f"zone-{name}") for name in "abcbca"]
-    remember_sites(tmp_path, placed, 3)
-    assert (recall_counts(tmp_path), recall_sites(tmp_path)) == ((3, 2), placed)

@@ -1,7 +1,10 @@
 """A head and two nodes with a replica each, whose catalog moves to etcd. The tests run in order."""
 
+import os
 import re
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -147,6 +150,28 @@ def test_a_node_hands_its_primary_over_before_it_stops(machines, client, etcd):
     assert failovers() == before
     machines.join(name, NODES[name], *etcd.access)
     replicas(client)
+
+
+def test_a_standby_finishes_a_scaling_and_gives_up_a_lost_node(machines, client, etcd):
+    hosts = {**NODES, "c": "127.0.0.4"}
+    machines.join("c", hosts["c"], *etcd.access)
+    wait_until(lambda: len(client.status().coordinator.standbys) == 3, "the standbys")
+    with training(client), ThreadPoolExecutor() as pool:
+        scaling = pool.submit(client.scale, shards=2)
+        wait_until(lambda: "epoch" in str(machines.folders()), "the new shards to start")
+        os.kill(client.status().coordinator.pid, signal.SIGKILL)
+        assert scaling.result().shards == 2
+        wait_until(lambda: sum(map(len, machines.folders().values())) == 4, "the old folders to go")
+        replicas(client)
+        machines.kill("c")
+        wait_until(
+            lambda: not machines.psctl("node", "remove", hosts["c"], expect=None).stderr, "the failover"
+        )
+        replicas(client)
+        machines.psctl("rebalance")
+    status = wait_until(lambda: (status := client.status()).healthy and status)
+    assert sorted(shard.node for shard in status.shards) == list(NODES.values())
+    assert [digest.replicas for digest in client.verify()] == [2, 2]
 
 
 def test_down_through_a_standby_ends_every_node_cleanly(machines, client):

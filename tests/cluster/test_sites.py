@@ -1,8 +1,11 @@
 import pytest
 
 from embedps._core.errors import DataLoss, InvalidArgument
+from embedps_server.launch.placement import Arrival, Epoch, KnownNode, Place, Placement
+from embedps_server.launch.placement_file import PlacementFile, recall_placement
 from embedps_server.launch.shard_folders import is_empty, mark_outdated, refuse_outdated, shard_folders
-from embedps_server.launch.sites import Site, assign_sites, recall_sites, remember_sites
+from embedps_server.launch.sites import Site, assign_sites
+from embedps_server.layout import Formation
 
 A, B, C = (Site(host, f"pin-{host}", on_loopback=False) for host in "abc")
 
@@ -39,7 +42,9 @@ def test_the_releases_nodes_are_known_by_their_address_and_folders(tmp_path):
         '[{"host": "a", "pin": "embedps-1", "on_loopback": false},'
         ' {"host": "a", "pin": "embedps-2", "on_loopback": false}]'
     )
-    assert assign_sites(2, {A: [1]}, recall_sites(tmp_path)) == {1: A}
+    present = recall_placement(tmp_path).present
+    assert assign_sites(2, {A: [1]}, present.sites) == {1: A}
+    assert [each.address for each in present.addresses(7780)] == ["a:7781", "a:7782"]
 
 
 def test_a_copy_of_a_folder_does_not_move_the_shard():
@@ -52,7 +57,7 @@ def test_two_copies_with_nothing_to_choose_by_are_refused():
 
 
 def test_only_shard_folders_count(tmp_path):
-    for name in ("shard-0", "shard-12", "shard-1.bak", "logs"):
+    for name in ("shard-0", "shard-12", "shard-1.bak", "shard-2.discarded", "shard-03", "logs"):
         (tmp_path / name).mkdir()
     assert shard_folders(tmp_path) == [0, 12]
 
@@ -61,20 +66,28 @@ def test_an_outdated_folder_counts_for_nothing_and_is_refused(tmp_path):
     for name in ("shard-0", "shard-1"):
         (tmp_path / name).mkdir()
     (tmp_path / "shard-0" / "journal-00000001").touch()
-    assert [is_empty(tmp_path, index) for index in range(3)] == [False, True, True]
+    assert [is_empty(tmp_path / f"shard-{index}") for index in range(3)] == [False, True, True]
     refuse_outdated(tmp_path / "shard-0")
-    mark_outdated(tmp_path, 0)
-    assert (shard_folders(tmp_path), is_empty(tmp_path, 0)) == ([1], True)
+    mark_outdated(tmp_path / "shard-0")
+    assert (shard_folders(tmp_path), is_empty(tmp_path / "shard-0")) == ([1], True)
     with pytest.raises(DataLoss, match="old copy"):
         refuse_outdated(tmp_path / "shard-0")
 
 
-def test_the_sites_are_remembered_and_damage_is_named(tmp_path):
-    assert recall_sites(tmp_path) == []
-    remember_sites(tmp_path, [B, A], 2)
-    assert recall_sites(tmp_path) == [B, A]
+def test_the_placement_is_remembered_and_damage_is_named(tmp_path):
+    zoned = Site("d", "pin-d", True, zone="north")
+    placement = Placement(
+        present=Epoch(Formation(2, 1, 2), (Place(B, 3), Place(zoned, 4))),
+        coming=Epoch(Formation(4, 2, 1), (Place(A, 1),)),
+        arrival=Arrival(1, Place(C, 2)),
+        has_had_replicas=True,
+        sizes=((1, 2), (2, 1)),
+        nodes=(KnownNode(A, is_drained=True), KnownNode(zoned, removed_start=2**63)),
+        has_shrunk=True,
+    )
+    assert recall_placement(tmp_path) is None
     (tmp_path / "placement.json").write_text("[{")
     with pytest.raises(DataLoss, match=r"placement\.json is damaged"):
-        recall_sites(tmp_path)
-    remember_sites(tmp_path, [A, B], 2)
-    assert recall_sites(tmp_path) == [A, B]
+        recall_placement(tmp_path)
+    assert PlacementFile(tmp_path).remember(placement) == ""
+    assert recall_placement(tmp_path) == placement

@@ -184,6 +184,16 @@ def test_a_serving_cluster_may_only_gain_nodes(namespace, values, message):
     assert "embedps-node-2" in namespace.pods(4)
 
 
+def test_a_node_may_go_once_it_is_named_as_removed(namespace):
+    namespace.install({"nodes": 3})
+    namespace.report_running(namespace.pods(4)["embedps-head-0"], ready=True)
+    wait_until(lambda: namespace.all("statefulsets")["embedps-head"]["status"].get("readyReplicas"))
+    with pytest.raises(Refused, match="embedps-node-1 would go"):
+        namespace.install({"nodes": 1, "removedNodes": ["embedps-node-2"]})
+    namespace.install({"nodes": 2, "removedNodes": ["embedps-node-2"]})
+    assert namespace.all("statefulsets")["embedps-node"]["spec"]["replicas"] == 2
+
+
 def test_kubernetes_refuses_another_size_of_volume(namespace):
     namespace.install({})
     with pytest.raises(Refused, match=r"updates to statefulset spec .* are forbidden"):

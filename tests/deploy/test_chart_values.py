@@ -151,7 +151,8 @@ def test_the_login_for_etcd_reaches_every_pod():
 
 def test_every_value_is_tried():
     defaults = yaml.safe_load((CHART / "values.yaml").read_text())
-    assert set(leaves(defaults)) == {[*effect[0]][-1] for effect in EFFECTS} | set(LOGIN)
+    # That one acts only on an upgrade, which test_chart_api.py makes.
+    assert set(leaves(defaults)) == {[*effect[0]][-1] for effect in EFFECTS} | {*LOGIN, "removedNodes"}
 
 
 @pytest.mark.parametrize(

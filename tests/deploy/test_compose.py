@@ -265,3 +265,27 @@ def test_psctl_down_ends_every_node_cleanly_and_docker_starts_them_again(stack, 
     only = [f"--filter=container={stack.container(name)}" for name in NODES]
     exits = ("--filter=event=die", "--format={{.Actor.Attributes.exitCode}}")
     assert docker("events", "--since", since, "--until", until, *only, *exits).split() == ["0"] * len(NODES)
+
+
+def test_a_node_is_added_the_cluster_scaled_and_another_node_drained_and_removed(stack, client, trainers):
+    def psctl(*arguments):
+        printed = stack.inside("head", "psctl", *arguments)
+        all_step(trainers)
+        return printed
+
+    def nodes():
+        return {node["name"]: node["replicas"] for node in json.loads(psctl("node", "list", "--json"))}
+
+    stack("--profile", "grown", "up", "--build", "--wait", "--no-deps", "shard-2")
+    psctl("scale", "--shards", "3")
+    assert nodes() == {name: [name] for name in (*SHARDS, "shard-2")}
+    psctl("node", "drain", "shard-0")
+    psctl("node", "remove", "shard-0")
+    wait_until(lambda: "shard-" not in stack.inside("shard-0", "ls", "/var/lib/embedps/data"))
+    stack("rm", "--stop", "--force", "shard-0")
+    # It still says --shards=2.
+    stack("restart", "head")
+    wait_until_whole(client)
+    assert nodes() == {"shard-1": ["shard-0", "shard-1"], "shard-2": ["shard-2"]}
+    assert [shard.transport for shard in client.status().shards] == ["socket"] * 3
+    check_sums(trainers)

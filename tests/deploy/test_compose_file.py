@@ -23,6 +23,15 @@ def test_ports_are_published_on_loopback_only(services):
     assert all(int(port["published"]) == port["target"] for port in ports)
 
 
+def test_each_node_publishes_the_ports_that_it_may_use(services):
+    for name in ("shard-0", "shard-1", "shard-2"):
+        (option,) = (word for word in services[name]["command"] if word.startswith("--ports="))
+        ranges = [part.split("-") for part in option.removeprefix("--ports=").split(",")]
+        ports = {port for ends in ranges for port in range(int(ends[0]), int(ends[-1]) + 1)}
+        sockets = {port - 7780 + 8880 for port in ports}
+        assert {port["target"] for port in services[name]["ports"]} == ports | sockets
+
+
 def test_every_mounted_file_exists(services):
     mounts = [volume for service in services.values() for volume in service.get("volumes", ())]
     assert {Path(mount["source"]).is_file() for mount in mounts if mount["type"] == "bind"} == {True}
@@ -43,6 +52,6 @@ def test_replicated_nodes_have_a_volume_each_and_only_they_reach_etcd(services):
         assert replicated[name]["read_only"]
         assert not replicated[name].get("ports")
     beside_etcd = {name for name, each in replicated.items() if "catalog" in each.get("networks", ())}
-    assert (beside_etcd, list(replicated["etcd"]["networks"])) == ({"etcd", *members}, ["catalog"])
+    assert (beside_etcd, list(replicated["etcd"]["networks"])) == ({"etcd", "node-3", *members}, ["catalog"])
     (settings,) = (each["source"] for each in replicated["prometheus"]["volumes"] if each["type"] == "bind")
     assert all(f"{name}:7778" in Path(settings).read_text() for name in members)

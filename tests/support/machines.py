@@ -11,10 +11,12 @@ import numpy as np
 import psutil
 
 from embedps_server.machine.addresses import reserve_ports
+from tests.support.cli import psctl_at
 from tests.support.nodes import PSCTL, clean_environment, living
 from tests.support.waiting import wait_until
 
 IDS = np.arange(64)
+_PORTS_TO_GROW = 10
 
 
 class Machines:
@@ -22,7 +24,7 @@ class Machines:
         """`replicas` is the most that the head will be given."""
         self.folder, self.shards, self.running, self.hosts = folder, shards, {}, {}
         seats = shards * replicas
-        self.port, self._reservations = reserve_ports(seats + 3)
+        self.port, self._reservations = reserve_ports(seats + 3 + _PORTS_TO_GROW)
         self.join_port, self.http_port = self.port + seats + 1, self.port + seats + 2
         self.address = f"127.0.0.1:{self.port}"
         self.env = clean_environment(
@@ -40,7 +42,7 @@ class Machines:
         for reservation in self._reservations:
             reservation.close()
 
-    def _start(self, name, host, *arguments):
+    def start(self, name, host, *arguments):
         options = [f"--host={host}", f"--http-port={self.http_port}", f"--data-dir={self.folder / name}"]
         with (self.folder / f"{name}.out").open("w") as output:
             command = [PSCTL, *arguments, *options]
@@ -50,10 +52,10 @@ class Machines:
     def up(self, *more):
         ports = f"--port={self.port}", f"--join-port={self.join_port}"
         shared = f"--checkpoint-dir={self.folder / 'checkpoints'}"
-        self._start("head", "127.0.0.1", "up", f"--shards={self.shards}", "--nodes=2", shared, *ports, *more)
+        self.start("head", "127.0.0.1", "up", f"--shards={self.shards}", "--nodes=2", shared, *ports, *more)
 
     def join(self, name, host, *more):
-        self._start(name, host, "join", f"127.0.0.1:{self.join_port}", *more)
+        self.start(name, host, "join", f"127.0.0.1:{self.join_port}", *more)
 
     def wait_for(self, name, text):
         def seen():
@@ -81,6 +83,16 @@ class Machines:
         process = self.running.pop(name)
         process.terminate()
         return process.wait()
+
+    def folders(self):
+        """By node that has any."""
+        found = {
+            name: sorted(each.name for each in (self.folder / name).glob("shard-*")) for name in self.running
+        }
+        return {name: folders for name, folders in found.items() if folders}
+
+    def psctl(self, *arguments, **options):
+        return psctl_at(self.address)(*arguments, EMBEDPS_TOKEN="rows", **options)
 
     def page(self, name, path):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

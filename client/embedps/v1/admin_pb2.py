@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65mbedps/v1/admin.proto\x12\nembedps.v1\"\x9c\x01\n\x0fReadLogsRequest\x12\x0f\n\x07sources\x18\x01 \x03(\t\x12\r\n\x05lines\x18\x02 \x01(\r\x12\x39\n\x07offsets\x18\x03 \x03(\x0b\x32(.embedps.v1.ReadLogsRequest.OffsetsEntry\x1a.\n\x0cOffsetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\".\n\rReadLogsReply\x12\x1d\n\x04logs\x18\x01 \x03(\x0b\x32\x0f.embedps.v1.Log\"D\n\x03Log\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t\"Z\n\x13RestartShardRequest\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\x14\n\x0c\x64iscard_rows\x18\x03 \x01(\x08\x12\x0f\n\x07replica\x18\x04 \x01(\r\" \n\x11RestartShardReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\"(\n\x19RestartCoordinatorRequest\x12\x0b\n\x03pid\x18\x01 \x01(\r\"&\n\x17RestartCoordinatorReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\"\'\n\x0fShutdownRequest\x12\x14\n\x0c\x64iscard_rows\x18\x01 \x01(\x08\"d\n\rShutdownReply\x12\x0e\n\x06killed\x18\x01 \x03(\r\x12\x10\n\x08last_pid\x18\x02 \x01(\r\x12\x18\n\x10last_pid_started\x18\x03 \x01(\x01\x12\x17\n\x0fkilled_replicas\x18\x04 \x03(\t2\xc1\x02\n\x05\x41\x64min\x12\x42\n\x08ReadLogs\x12\x1b.embedps.v1.ReadLogsRequest\x1a\x19.embedps.v1.ReadLogsReply\x12N\n\x0cRestartShard\x12\x1f.embedps.v1.RestartShardRequest\x1a\x1d.embedps.v1.RestartShardReply\x12`\n\x12RestartCoordinator\x12%.embedps.v1.RestartCoordinatorRequest\x1a#.embedps.v1.RestartCoordinatorReply\x12\x42\n\x08Shutdown\x12\x1b.embedps.v1.ShutdownRequest\x1a\x19.embedps.v1.ShutdownReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65mbedps/v1/admin.proto\x12\nembedps.v1\"\x9c\x01\n\x0fReadLogsRequest\x12\x0f\n\x07sources\x18\x01 \x03(\t\x12\r\n\x05lines\x18\x02 \x01(\r\x12\x39\n\x07offsets\x18\x03 \x03(\x0b\x32(.embedps.v1.ReadLogsRequest.OffsetsEntry\x1a.\n\x0cOffsetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\".\n\rReadLogsReply\x12\x1d\n\x04logs\x18\x01 \x03(\x0b\x32\x0f.embedps.v1.Log\"D\n\x03Log\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t\"Z\n\x13RestartShardRequest\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\x14\n\x0c\x64iscard_rows\x18\x03 \x01(\x08\x12\x0f\n\x07replica\x18\x04 \x01(\r\" \n\x11RestartShardReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\"(\n\x19RestartCoordinatorRequest\x12\x0b\n\x03pid\x18\x01 \x01(\r\"&\n\x17RestartCoordinatorReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\"\'\n\x0fShutdownRequest\x12\x14\n\x0c\x64iscard_rows\x18\x01 \x01(\x08\"d\n\rShutdownReply\x12\x0e\n\x06killed\x18\x01 \x03(\r\x12\x10\n\x08last_pid\x18\x02 \x01(\r\x12\x18\n\x10last_pid_started\x18\x03 \x01(\x01\x12\x17\n\x0fkilled_replicas\x18\x04 \x03(\t\"\x12\n\x10ListNodesRequest\"\xc2\x02\n\x08NodeList\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x19.embedps.v1.NodeList.Node\x12\'\n\x04move\x18\x02 \x01(\x0b\x32\x19.embedps.v1.NodeList.Move\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x0f\n\x07is_even\x18\x04 \x01(\x08\x12\x0f\n\x07\x64rained\x18\x05 \x01(\t\x1aw\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\r\n\x05is_up\x18\x05 \x01(\x08\x12\x12\n\nis_drained\x18\x06 \x01(\x08\x12\x10\n\x08replicas\x18\x07 \x03(\t\x1a\x37\n\x04Move\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\".\n\x10\x44rainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\"6\n\x11RemoveNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x63\x63\x65pt_loss\x18\x02 \x01(\x08\"\x12\n\x10RebalanceRequest2\xc7\x04\n\x05\x41\x64min\x12\x42\n\x08ReadLogs\x12\x1b.embedps.v1.ReadLogsRequest\x1a\x19.embedps.v1.ReadLogsReply\x12N\n\x0cRestartShard\x12\x1f.embedps.v1.RestartShardRequest\x1a\x1d.embedps.v1.RestartShardReply\x12`\n\x12RestartCoordinator\x12%.embedps.v1.RestartCoordinatorRequest\x1a#.embedps.v1.RestartCoordinatorReply\x12\x42\n\x08Shutdown\x12\x1b.embedps.v1.ShutdownRequest\x1a\x19.embedps.v1.ShutdownReply\x12?\n\tListNodes\x12\x1c.embedps.v1.ListNodesRequest\x1a\x14.embedps.v1.NodeList\x12?\n\tDrainNode\x12\x1c.embedps.v1.DrainNodeRequest\x1a\x14.embedps.v1.NodeList\x12\x41\n\nRemoveNode\x12\x1d.embedps.v1.RemoveNodeRequest\x1a\x14.embedps.v1.NodeList\x12?\n\tRebalance\x12\x1c.embedps.v1.RebalanceRequest\x1a\x14.embedps.v1.NodeListb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,6 +43,20 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SHUTDOWNREQUEST']._serialized_end=562
   _globals['_SHUTDOWNREPLY']._serialized_start=564
   _globals['_SHUTDOWNREPLY']._serialized_end=664
-  _globals['_ADMIN']._serialized_start=667
-  _globals['_ADMIN']._serialized_end=988
+  _globals['_LISTNODESREQUEST']._serialized_start=666
+  _globals['_LISTNODESREQUEST']._serialized_end=684
+  _globals['_NODELIST']._serialized_start=687
+  _globals['_NODELIST']._serialized_end=1009
+  _globals['_NODELIST_NODE']._serialized_start=833
+  _globals['_NODELIST_NODE']._serialized_end=952
+  _globals['_NODELIST_MOVE']._serialized_start=954
+  _globals['_NODELIST_MOVE']._serialized_end=1009
+  _globals['_DRAINNODEREQUEST']._serialized_start=1011
+  _globals['_DRAINNODEREQUEST']._serialized_end=1057
+  _globals['_REMOVENODEREQUEST']._serialized_start=1059
+  _globals['_REMOVENODEREQUEST']._serialized_end=1113
+  _globals['_REBALANCEREQUEST']._serialized_start=1115
+  _globals['_REBALANCEREQUEST']._serialized_end=1133
+  _globals['_ADMIN']._serialized_start=1136
+  _globals['_ADMIN']._serialized_end=1719
 # @@protoc_insertion_point(module_scope)

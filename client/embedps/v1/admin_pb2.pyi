@@ -245,3 +245,176 @@ class ShutdownReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["killed", b"killed", "killed_replicas", b"killed_replicas", "last_pid", b"last_pid", "last_pid_started", b"last_pid_started"]) -> None: ...
 
 global___ShutdownReply = ShutdownReply
+
+@typing.final
+class ListNodesRequest(google.protobuf.message.Message):
+    """Asks for the nodes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListNodesRequest = ListNodesRequest
+
+@typing.final
+class NodeList(google.protobuf.message.Message):
+    """A cluster's nodes, and what is moving between them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Node(google.protobuf.message.Message):
+        """One of them."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        IDENTITY_FIELD_NUMBER: builtins.int
+        HOST_FIELD_NUMBER: builtins.int
+        ZONE_FIELD_NUMBER: builtins.int
+        IS_UP_FIELD_NUMBER: builtins.int
+        IS_DRAINED_FIELD_NUMBER: builtins.int
+        REPLICAS_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        """Its host. Where several nodes have the same, a slash and the beginning of the identity follow."""
+        identity: builtins.str
+        """Kept in its data folder."""
+        host: builtins.str
+        """The name or address by which others reach it."""
+        zone: builtins.str
+        """Empty for none."""
+        is_up: builtins.bool
+        """Whether it has reported in the last seconds."""
+        is_drained: builtins.bool
+        """Whether it is to have no replicas."""
+        @property
+        def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """Its present ones, named as their logs are."""
+
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            identity: builtins.str = ...,
+            host: builtins.str = ...,
+            zone: builtins.str = ...,
+            is_up: builtins.bool = ...,
+            is_drained: builtins.bool = ...,
+            replicas: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["host", b"host", "identity", b"identity", "is_drained", b"is_drained", "is_up", b"is_up", "name", b"name", "replicas", b"replicas", "zone", b"zone"]) -> None: ...
+
+    @typing.final
+    class Move(google.protobuf.message.Message):
+        """A replica on its way."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        REPLICA_FIELD_NUMBER: builtins.int
+        SOURCE_FIELD_NUMBER: builtins.int
+        TARGET_FIELD_NUMBER: builtins.int
+        replica: builtins.str
+        """Named as its log is."""
+        source: builtins.str
+        """Node.name."""
+        target: builtins.str
+        """Likewise."""
+        def __init__(
+            self,
+            *,
+            replica: builtins.str = ...,
+            source: builtins.str = ...,
+            target: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["replica", b"replica", "source", b"source", "target", b"target"]) -> None: ...
+
+    NODES_FIELD_NUMBER: builtins.int
+    MOVE_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    IS_EVEN_FIELD_NUMBER: builtins.int
+    DRAINED_FIELD_NUMBER: builtins.int
+    problem: builtins.str
+    """Why replicas that are to move do not."""
+    is_even: builtins.bool
+    """Whether no move would make the numbers of replicas more even."""
+    drained: builtins.str
+    """In answer to DrainNode: the identity of the node."""
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeList.Node]:
+        """By name."""
+
+    @property
+    def move(self) -> global___NodeList.Move:
+        """Set while one is under way."""
+
+    def __init__(
+        self,
+        *,
+        nodes: collections.abc.Iterable[global___NodeList.Node] | None = ...,
+        move: global___NodeList.Move | None = ...,
+        problem: builtins.str = ...,
+        is_even: builtins.bool = ...,
+        drained: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["move", b"move"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["drained", b"drained", "is_even", b"is_even", "move", b"move", "nodes", b"nodes", "problem", b"problem"]) -> None: ...
+
+global___NodeList = NodeList
+
+@typing.final
+class DrainNodeRequest(google.protobuf.message.Message):
+    """Which node to drain."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    UNDO_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Node.name, Node.identity, or a host up to its first dot. NOT_FOUND if there is no such node."""
+    undo: builtins.bool
+    """Let it have replicas again."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        undo: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "undo", b"undo"]) -> None: ...
+
+global___DrainNodeRequest = DrainNodeRequest
+
+@typing.final
+class RemoveNodeRequest(google.protobuf.message.Message):
+    """Which node to give up."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ACCEPT_LOSS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """As in DrainNodeRequest."""
+    accept_loss: builtins.bool
+    """Go ahead even if it has the last copy of a shard."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        accept_loss: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accept_loss", b"accept_loss", "name", b"name"]) -> None: ...
+
+global___RemoveNodeRequest = RemoveNodeRequest
+
+@typing.final
+class RebalanceRequest(google.protobuf.message.Message):
+    """Asks for the next move."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RebalanceRequest = RebalanceRequest

@@ -6,7 +6,7 @@ from embedps.v1 import admin_pb2 as embedps_dot_v1_dot_admin__pb2
 
 
 class AdminStub(object):
-    """What psctl logs, psctl restart, psctl shard restart and psctl down call.
+    """What psctl logs, psctl restart, psctl shard restart, psctl down, psctl node and psctl rebalance call.
     """
 
     def __init__(self, channel):
@@ -35,10 +35,30 @@ class AdminStub(object):
                 request_serializer=embedps_dot_v1_dot_admin__pb2.ShutdownRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_admin__pb2.ShutdownReply.FromString,
                 )
+        self.ListNodes = channel.unary_unary(
+                '/embedps.v1.Admin/ListNodes',
+                request_serializer=embedps_dot_v1_dot_admin__pb2.ListNodesRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_admin__pb2.NodeList.FromString,
+                )
+        self.DrainNode = channel.unary_unary(
+                '/embedps.v1.Admin/DrainNode',
+                request_serializer=embedps_dot_v1_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_admin__pb2.NodeList.FromString,
+                )
+        self.RemoveNode = channel.unary_unary(
+                '/embedps.v1.Admin/RemoveNode',
+                request_serializer=embedps_dot_v1_dot_admin__pb2.RemoveNodeRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_admin__pb2.NodeList.FromString,
+                )
+        self.Rebalance = channel.unary_unary(
+                '/embedps.v1.Admin/Rebalance',
+                request_serializer=embedps_dot_v1_dot_admin__pb2.RebalanceRequest.SerializeToString,
+                response_deserializer=embedps_dot_v1_dot_admin__pb2.NodeList.FromString,
+                )
 
 
 class AdminServicer(object):
-    """What psctl logs, psctl restart, psctl shard restart and psctl down call.
+    """What psctl logs, psctl restart, psctl shard restart, psctl down, psctl node and psctl rebalance call.
     """
 
     def ReadLogs(self, request, context):
@@ -70,6 +90,36 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListNodes(self, request, context):
+        """The nodes that have joined, or else the one machine. May be repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainNode(self, request, context):
+        """From now on the node gets no replica, and its own move to other nodes, one at a time. May be repeated.
+        INVALID_ARGUMENT if they have nowhere to go.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveNode(self, request, context):
+        """Forgets a node that is away, whose replicas start again on others, or one that has none.
+        DATA_LOSS if a shard has no other replica in step.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rebalance(self, request, context):
+        """Moves replicas to the nodes that have fewest, for as long as it is repeated every second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +143,26 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=embedps_dot_v1_dot_admin__pb2.ShutdownRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_admin__pb2.ShutdownReply.SerializeToString,
             ),
+            'ListNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNodes,
+                    request_deserializer=embedps_dot_v1_dot_admin__pb2.ListNodesRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_admin__pb2.NodeList.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=embedps_dot_v1_dot_admin__pb2.DrainNodeRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_admin__pb2.NodeList.SerializeToString,
+            ),
+            'RemoveNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNode,
+                    request_deserializer=embedps_dot_v1_dot_admin__pb2.RemoveNodeRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_admin__pb2.NodeList.SerializeToString,
+            ),
+            'Rebalance': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rebalance,
+                    request_deserializer=embedps_dot_v1_dot_admin__pb2.RebalanceRequest.FromString,
+                    response_serializer=embedps_dot_v1_dot_admin__pb2.NodeList.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'embedps.v1.Admin', rpc_method_handlers)
@@ -101,7 +171,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
-    """What psctl logs, psctl restart, psctl shard restart and psctl down call.
+    """What psctl logs, psctl restart, psctl shard restart, psctl down, psctl node and psctl rebalance call.
     """
 
     @staticmethod
@@ -169,5 +239,73 @@ class Admin(object):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.Admin/Shutdown',
             embedps_dot_v1_dot_admin__pb2.ShutdownRequest.SerializeToString,
             embedps_dot_v1_dot_admin__pb2.ShutdownReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Admin/ListNodes',
+            embedps_dot_v1_dot_admin__pb2.ListNodesRequest.SerializeToString,
+            embedps_dot_v1_dot_admin__pb2.NodeList.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Admin/DrainNode',
+            embedps_dot_v1_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+            embedps_dot_v1_dot_admin__pb2.NodeList.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RemoveNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Admin/RemoveNode',
+            embedps_dot_v1_dot_admin__pb2.RemoveNodeRequest.SerializeToString,
+            embedps_dot_v1_dot_admin__pb2.NodeList.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Rebalance(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/embedps.v1.Admin/Rebalance',
+            embedps_dot_v1_dot_admin__pb2.RebalanceRequest.SerializeToString,
+            embedps_dot_v1_dot_admin__pb2.NodeList.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -15,41 +15,43 @@ _sym_db = _symbol_database.Default()
 from embedps.v1 import admin_pb2 as embedps_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65mbedps/v1/nodes.proto\x12\nembedps.v1\x1a\x16\x65mbedps/v1/admin.proto\"\xcf\x03\n\nNodeReport\x12\x10\n\x08identity\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x06\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x13\n\x0bon_loopback\x18\x04 \x01(\x08\x12\x0b\n\x03tls\x18\x05 \x01(\x08\x12\x0c\n\x04port\x18\x06 \x01(\r\x12\r\n\x05given\x18\x07 \x03(\r\x12\x0f\n\x07started\x18\x08 \x03(\r\x12\x36\n\x08problems\x18\t \x03(\x0b\x32$.embedps.v1.NodeReport.ProblemsEntry\x12\x31\n\x08settings\x18\n \x01(\x0b\x32\x1f.embedps.v1.NodeOrders.Settings\x12\r\n\x05\x65mpty\x18\x0b \x03(\r\x12.\n\x07\x66olders\x18\x0c \x03(\x0b\x32\x1d.embedps.v1.NodeReport.Folder\x12\x0c\n\x04zone\x18\r \x01(\t\x1aY\n\x06\x46older\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x10\n\x08has_rows\x18\x03 \x01(\x08\x12\x0c\n\x04life\x18\x04 \x01(\x06\x12\x0f\n\x07\x63luster\x18\x05 \x01(\x06\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xde\x04\n\nNodeOrders\x12\x31\n\x08settings\x18\x01 \x01(\x0b\x32\x1f.embedps.v1.NodeOrders.Settings\x12\r\n\x05seats\x18\x02 \x03(\r\x12\x12\n\nneighbours\x18\x03 \x01(\r\x12\x10\n\x08outdated\x18\x04 \x03(\r\x12\x0f\n\x07is_copy\x18\x05 \x01(\x08\x12\x11\n\tdiscarded\x18\x06 \x03(\r\x12/\n\x07standby\x18\x07 \x01(\x0b\x32\x1e.embedps.v1.NodeOrders.Standby\x12\x14\n\x0c\x63oordinators\x18\x08 \x03(\t\x12\x14\n\x0c\x66rom_standby\x18\t \x01(\x08\x12\x10\n\x08in_doubt\x18\n \x01(\x08\x1a\xc3\x01\n\x08Settings\x12\x0e\n\x06shards\x18\x01 \x01(\r\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x14\n\x0cmetrics_port\x18\x03 \x01(\r\x12\x16\n\x0e\x63heckpoint_dir\x18\x04 \x01(\t\x12\x12\n\ndurability\x18\x05 \x01(\t\x12\x15\n\rmemory_budget\x18\x06 \x01(\x04\x12\x13\n\x0bsocket_port\x18\x07 \x01(\r\x12\x19\n\x11read_token_digest\x18\x08 \x01(\t\x12\x10\n\x08replicas\x18\t \x01(\r\x1a\x8e\x01\n\x07Standby\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12\x10\n\x08\x65tcd_tls\x18\x02 \x01(\x08\x12\x12\n\netcd_login\x18\x03 \x01(\x08\x12\x11\n\tjoin_port\x18\x04 \x01(\r\x12\r\n\x05nodes\x18\x05 \x01(\r\x12\x14\n\x0cmin_replicas\x18\x06 \x01(\r\x12\x14\n\x0crepair_after\x18\x07 \x01(\x01\"j\n\x04Plan\x12\x31\n\x08settings\x18\x01 \x01(\x0b\x32\x1f.embedps.v1.NodeOrders.Settings\x12/\n\x07standby\x18\x02 \x01(\x0b\x32\x1e.embedps.v1.NodeOrders.Standby\":\n\tPlacement\x12\x1e\n\x04plan\x18\x01 \x01(\x0b\x32\x10.embedps.v1.Plan\x12\r\n\x05sites\x18\x02 \x01(\t\">\n\x0eStandByRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x1e\n\x04plan\x18\x02 \x01(\x0b\x32\x10.embedps.v1.Plan\"\x1f\n\x0cStandByReply\x12\x0f\n\x07in_step\x18\x01 \x01(\x08\"\x10\n\x0e\x44ismissRequest\"\x0e\n\x0c\x44ismissReply2\xc2\x01\n\x04Head\x12\x38\n\x06Report\x12\x16.embedps.v1.NodeReport\x1a\x16.embedps.v1.NodeOrders\x12?\n\x07StandBy\x12\x1a.embedps.v1.StandByRequest\x1a\x18.embedps.v1.StandByReply\x12?\n\x07\x44ismiss\x12\x1a.embedps.v1.DismissRequest\x1a\x18.embedps.v1.DismissReply2\xde\x01\n\x04Node\x12\x42\n\x08ReadLogs\x12\x1b.embedps.v1.ReadLogsRequest\x1a\x19.embedps.v1.ReadLogsReply\x12N\n\x0cRestartShard\x12\x1f.embedps.v1.RestartShardRequest\x1a\x1d.embedps.v1.RestartShardReply\x12\x42\n\x08Shutdown\x12\x1b.embedps.v1.ShutdownRequest\x1a\x19.embedps.v1.ShutdownReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65mbedps/v1/nodes.proto\x12\nembedps.v1\x1a\x16\x65mbedps/v1/admin.proto\"\xfb\x03\n\nNodeReport\x12\x10\n\x08identity\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x06\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x13\n\x0bon_loopback\x18\x04 \x01(\x08\x12\x0b\n\x03tls\x18\x05 \x01(\x08\x12\x0c\n\x04port\x18\x06 \x01(\r\x12\x31\n\tprocesses\x18\x07 \x03(\x0b\x32\x1e.embedps.v1.NodeReport.Process\x12\r\n\x05ports\x18\x08 \x03(\r\x12\x11\n\thttp_port\x18\t \x01(\r\x12\x31\n\x08settings\x18\n \x01(\x0b\x32\x1f.embedps.v1.NodeOrders.Settings\x12\r\n\x05\x65mpty\x18\x0b \x03(\t\x12.\n\x07\x66olders\x18\x0c \x03(\x0b\x32\x1d.embedps.v1.NodeReport.Folder\x12\x0c\n\x04zone\x18\r \x01(\t\x1ah\n\x06\x46older\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x10\n\x08has_rows\x18\x03 \x01(\x08\x12\x0c\n\x04life\x18\x04 \x01(\x06\x12\x0f\n\x07\x63luster\x18\x05 \x01(\x06\x12\r\n\x05\x65poch\x18\x06 \x01(\x04\x1aO\n\x07Process\x12\x1e\n\x04post\x18\x01 \x01(\x0b\x32\x10.embedps.v1.Post\x12\x13\n\x0bhas_started\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\"\x8b\x01\n\x04Post\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x0c\n\x04seat\x18\x03 \x01(\r\x12\x0e\n\x06offset\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12\x12\n\nneighbours\x18\x06 \x01(\r\x12\r\n\x05heals\x18\x07 \x01(\x08\x12\x11\n\tis_coming\x18\x08 \x01(\x08\"\xf0\x04\n\nNodeOrders\x12\x31\n\x08settings\x18\x01 \x01(\x0b\x32\x1f.embedps.v1.NodeOrders.Settings\x12\x1f\n\x05posts\x18\x02 \x03(\x0b\x32\x10.embedps.v1.Post\x12\x12\n\nis_removed\x18\x03 \x01(\x08\x12\x10\n\x08outdated\x18\x04 \x03(\t\x12\x0f\n\x07is_copy\x18\x05 \x01(\x08\x12\x11\n\tdiscarded\x18\x06 \x03(\t\x12/\n\x07standby\x18\x07 \x01(\x0b\x32\x1e.embedps.v1.NodeOrders.Standby\x12\x14\n\x0c\x63oordinators\x18\x08 \x03(\t\x12\x14\n\x0c\x66rom_standby\x18\t \x01(\x08\x12\x10\n\x08in_doubt\x18\n \x01(\x08\x1a\xa1\x01\n\x08Settings\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x14\n\x0cmetrics_port\x18\x03 \x01(\r\x12\x16\n\x0e\x63heckpoint_dir\x18\x04 \x01(\t\x12\x12\n\ndurability\x18\x05 \x01(\t\x12\x15\n\rmemory_budget\x18\x06 \x01(\x04\x12\x13\n\x0bsocket_port\x18\x07 \x01(\r\x12\x19\n\x11read_token_digest\x18\x08 \x01(\t\x1a\xb0\x01\n\x07Standby\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12\x10\n\x08\x65tcd_tls\x18\x02 \x01(\x08\x12\x12\n\netcd_login\x18\x03 \x01(\x08\x12\x11\n\tjoin_port\x18\x04 \x01(\r\x12\r\n\x05nodes\x18\x05 \x01(\r\x12\x14\n\x0cmin_replicas\x18\x06 \x01(\r\x12\x14\n\x0crepair_after\x18\x07 \x01(\x01\x12\x0e\n\x06shards\x18\x08 \x01(\r\x12\x10\n\x08replicas\x18\t \x01(\r\"j\n\x04Plan\x12\x31\n\x08settings\x18\x01 \x01(\x0b\x32\x1f.embedps.v1.NodeOrders.Settings\x12/\n\x07standby\x18\x02 \x01(\x0b\x32\x1e.embedps.v1.NodeOrders.Standby\"?\n\x0fSharedPlacement\x12\x1e\n\x04plan\x18\x01 \x01(\x0b\x32\x10.embedps.v1.Plan\x12\x0c\n\x04json\x18\x02 \x01(\t\">\n\x0eStandByRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x1e\n\x04plan\x18\x02 \x01(\x0b\x32\x10.embedps.v1.Plan\"2\n\x0cStandByReply\x12\x0f\n\x07in_step\x18\x01 \x01(\x08\x12\x11\n\tplacement\x18\x02 \x01(\t\"4\n\x15RestartReplicaRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\x10\n\x0e\x44ismissRequest\"\x0e\n\x0c\x44ismissReply2\xc2\x01\n\x04Head\x12\x38\n\x06Report\x12\x16.embedps.v1.NodeReport\x1a\x16.embedps.v1.NodeOrders\x12?\n\x07StandBy\x12\x1a.embedps.v1.StandByRequest\x1a\x18.embedps.v1.StandByReply\x12?\n\x07\x44ismiss\x12\x1a.embedps.v1.DismissRequest\x1a\x18.embedps.v1.DismissReply2\xe0\x01\n\x04Node\x12\x42\n\x08ReadLogs\x12\x1b.embedps.v1.ReadLogsRequest\x1a\x19.embedps.v1.ReadLogsReply\x12P\n\x0cRestartShard\x12!.embedps.v1.RestartReplicaRequest\x1a\x1d.embedps.v1.RestartShardReply\x12\x42\n\x08Shutdown\x12\x1b.embedps.v1.ShutdownRequest\x1a\x19.embedps.v1.ShutdownReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'embedps.v1.nodes_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_NODEREPORT_PROBLEMSENTRY']._options = None
-  _globals['_NODEREPORT_PROBLEMSENTRY']._serialized_options = b'8\001'
   _globals['_NODEREPORT']._serialized_start=63
-  _globals['_NODEREPORT']._serialized_end=526
-  _globals['_NODEREPORT_FOLDER']._serialized_start=388
-  _globals['_NODEREPORT_FOLDER']._serialized_end=477
-  _globals['_NODEREPORT_PROBLEMSENTRY']._serialized_start=479
-  _globals['_NODEREPORT_PROBLEMSENTRY']._serialized_end=526
-  _globals['_NODEORDERS']._serialized_start=529
-  _globals['_NODEORDERS']._serialized_end=1135
-  _globals['_NODEORDERS_SETTINGS']._serialized_start=795
-  _globals['_NODEORDERS_SETTINGS']._serialized_end=990
-  _globals['_NODEORDERS_STANDBY']._serialized_start=993
-  _globals['_NODEORDERS_STANDBY']._serialized_end=1135
-  _globals['_PLAN']._serialized_start=1137
-  _globals['_PLAN']._serialized_end=1243
-  _globals['_PLACEMENT']._serialized_start=1245
-  _globals['_PLACEMENT']._serialized_end=1303
-  _globals['_STANDBYREQUEST']._serialized_start=1305
-  _globals['_STANDBYREQUEST']._serialized_end=1367
-  _globals['_STANDBYREPLY']._serialized_start=1369
-  _globals['_STANDBYREPLY']._serialized_end=1400
-  _globals['_DISMISSREQUEST']._serialized_start=1402
-  _globals['_DISMISSREQUEST']._serialized_end=1418
-  _globals['_DISMISSREPLY']._serialized_start=1420
-  _globals['_DISMISSREPLY']._serialized_end=1434
-  _globals['_HEAD']._serialized_start=1437
-  _globals['_HEAD']._serialized_end=1631
-  _globals['_NODE']._serialized_start=1634
-  _globals['_NODE']._serialized_end=1856
+  _globals['_NODEREPORT']._serialized_end=570
+  _globals['_NODEREPORT_FOLDER']._serialized_start=385
+  _globals['_NODEREPORT_FOLDER']._serialized_end=489
+  _globals['_NODEREPORT_PROCESS']._serialized_start=491
+  _globals['_NODEREPORT_PROCESS']._serialized_end=570
+  _globals['_POST']._serialized_start=573
+  _globals['_POST']._serialized_end=712
+  _globals['_NODEORDERS']._serialized_start=715
+  _globals['_NODEORDERS']._serialized_end=1339
+  _globals['_NODEORDERS_SETTINGS']._serialized_start=999
+  _globals['_NODEORDERS_SETTINGS']._serialized_end=1160
+  _globals['_NODEORDERS_STANDBY']._serialized_start=1163
+  _globals['_NODEORDERS_STANDBY']._serialized_end=1339
+  _globals['_PLAN']._serialized_start=1341
+  _globals['_PLAN']._serialized_end=1447
+  _globals['_SHAREDPLACEMENT']._serialized_start=1449
+  _globals['_SHAREDPLACEMENT']._serialized_end=1512
+  _globals['_STANDBYREQUEST']._serialized_start=1514
+  _globals['_STANDBYREQUEST']._serialized_end=1576
+  _globals['_STANDBYREPLY']._serialized_start=1578
+  _globals['_STANDBYREPLY']._serialized_end=1628
+  _globals['_RESTARTREPLICAREQUEST']._serialized_start=1630
+  _globals['_RESTARTREPLICAREQUEST']._serialized_end=1682
+  _globals['_DISMISSREQUEST']._serialized_start=1684
+  _globals['_DISMISSREQUEST']._serialized_end=1700
+  _globals['_DISMISSREPLY']._serialized_start=1702
+  _globals['_DISMISSREPLY']._serialized_end=1716
+  _globals['_HEAD']._serialized_start=1719
+  _globals['_HEAD']._serialized_end=1913
+  _globals['_NODE']._serialized_start=1916
+  _globals['_NODE']._serialized_end=2140
 # @@protoc_insertion_point(module_scope)

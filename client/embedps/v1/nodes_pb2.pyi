@@ -32,6 +32,7 @@ class NodeReport(google.protobuf.message.Message):
         HAS_ROWS_FIELD_NUMBER: builtins.int
         LIFE_FIELD_NUMBER: builtins.int
         CLUSTER_FIELD_NUMBER: builtins.int
+        EPOCH_FIELD_NUMBER: builtins.int
         shard: builtins.int
         """From 0."""
         replica: builtins.int
@@ -41,7 +42,9 @@ class NodeReport(google.protobuf.message.Message):
         life: builtins.int
         """From its file `life`; 0 without one."""
         cluster: builtins.int
-        """Likewise."""
+        """Whose rows it has; 0 if that is not known."""
+        epoch: builtins.int
+        """From 1."""
         def __init__(
             self,
             *,
@@ -50,24 +53,36 @@ class NodeReport(google.protobuf.message.Message):
             has_rows: builtins.bool = ...,
             life: builtins.int = ...,
             cluster: builtins.int = ...,
+            epoch: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "has_rows", b"has_rows", "life", b"life", "replica", b"replica", "shard", b"shard"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "epoch", b"epoch", "has_rows", b"has_rows", "life", b"life", "replica", b"replica", "shard", b"shard"]) -> None: ...
 
     @typing.final
-    class ProblemsEntry(google.protobuf.message.Message):
+    class Process(google.protobuf.message.Message):
+        """A replica's process."""
+
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.int
-        value: builtins.str
+        POST_FIELD_NUMBER: builtins.int
+        HAS_STARTED_FIELD_NUMBER: builtins.int
+        PROBLEM_FIELD_NUMBER: builtins.int
+        has_started: builtins.bool
+        """Whether it has served."""
+        problem: builtins.str
+        """Why it cannot."""
+        @property
+        def post(self) -> global___Post:
+            """As it was ordered."""
+
         def __init__(
             self,
             *,
-            key: builtins.int = ...,
-            value: builtins.str = ...,
+            post: global___Post | None = ...,
+            has_started: builtins.bool = ...,
+            problem: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["post", b"post"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["has_started", b"has_started", "post", b"post", "problem", b"problem"]) -> None: ...
 
     IDENTITY_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
@@ -75,9 +90,9 @@ class NodeReport(google.protobuf.message.Message):
     ON_LOOPBACK_FIELD_NUMBER: builtins.int
     TLS_FIELD_NUMBER: builtins.int
     PORT_FIELD_NUMBER: builtins.int
-    GIVEN_FIELD_NUMBER: builtins.int
-    STARTED_FIELD_NUMBER: builtins.int
-    PROBLEMS_FIELD_NUMBER: builtins.int
+    PROCESSES_FIELD_NUMBER: builtins.int
+    PORTS_FIELD_NUMBER: builtins.int
+    HTTP_PORT_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
     EMPTY_FIELD_NUMBER: builtins.int
     FOLDERS_FIELD_NUMBER: builtins.int
@@ -94,27 +109,25 @@ class NodeReport(google.protobuf.message.Message):
     """Whether its shards serve TLS."""
     port: builtins.int
     """Where it serves Node."""
+    http_port: builtins.int
+    """Its --http-port, which no replica can have; 0 for none."""
     zone: builtins.str
     """Nodes of one zone may fail together. Empty for none."""
     @property
-    def given(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The seats that it was given."""
+    def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeReport.Process]:
+        """Those that it was given."""
 
     @property
-    def started(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Those whose replicas have started."""
-
-    @property
-    def problems(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
-        """By seat, why its replica cannot start."""
+    def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """What its replicas may listen on. With none, any port."""
 
     @property
     def settings(self) -> global___NodeOrders.Settings:
-        """What those three are about."""
+        """What the processes were started with."""
 
     @property
-    def empty(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Shards of whose replica 0 it has no rows: the folder is empty, missing or marked."""
+    def empty(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Replicas of which it has no rows, by name: the folder is empty, missing or marked."""
 
     @property
     def folders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeReport.Folder]:
@@ -129,18 +142,64 @@ class NodeReport(google.protobuf.message.Message):
         on_loopback: builtins.bool = ...,
         tls: builtins.bool = ...,
         port: builtins.int = ...,
-        given: collections.abc.Iterable[builtins.int] | None = ...,
-        started: collections.abc.Iterable[builtins.int] | None = ...,
-        problems: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        processes: collections.abc.Iterable[global___NodeReport.Process] | None = ...,
+        ports: collections.abc.Iterable[builtins.int] | None = ...,
+        http_port: builtins.int = ...,
         settings: global___NodeOrders.Settings | None = ...,
-        empty: collections.abc.Iterable[builtins.int] | None = ...,
+        empty: collections.abc.Iterable[builtins.str] | None = ...,
         folders: collections.abc.Iterable[global___NodeReport.Folder] | None = ...,
         zone: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["empty", b"empty", "folders", b"folders", "given", b"given", "host", b"host", "identity", b"identity", "on_loopback", b"on_loopback", "port", b"port", "problems", b"problems", "settings", b"settings", "start", b"start", "started", b"started", "tls", b"tls", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["empty", b"empty", "folders", b"folders", "host", b"host", "http_port", b"http_port", "identity", b"identity", "on_loopback", b"on_loopback", "port", b"port", "ports", b"ports", "processes", b"processes", "settings", b"settings", "start", b"start", "tls", b"tls", "zone", b"zone"]) -> None: ...
 
 global___NodeReport = NodeReport
+
+@typing.final
+class Post(google.protobuf.message.Message):
+    """A process that a node is to run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    SEAT_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    NEIGHBOURS_FIELD_NUMBER: builtins.int
+    HEALS_FIELD_NUMBER: builtins.int
+    IS_COMING_FIELD_NUMBER: builtins.int
+    epoch: builtins.int
+    """From 1."""
+    shards: builtins.int
+    """How many that epoch has."""
+    seat: builtins.int
+    """Which replica of which of them."""
+    offset: builtins.int
+    """It listens on each port of the settings plus this. A change of the fields below restarts no process."""
+    replicas: builtins.int
+    """How many each shard has."""
+    neighbours: builtins.int
+    """How many replicas may come to share this node's machine, its own included."""
+    heals: builtins.bool
+    """Whether a primary brings an old folder up to date."""
+    is_coming: builtins.bool
+    """It is of the coming epoch, or the second process of a move."""
+    def __init__(
+        self,
+        *,
+        epoch: builtins.int = ...,
+        shards: builtins.int = ...,
+        seat: builtins.int = ...,
+        offset: builtins.int = ...,
+        replicas: builtins.int = ...,
+        neighbours: builtins.int = ...,
+        heals: builtins.bool = ...,
+        is_coming: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "heals", b"heals", "is_coming", b"is_coming", "neighbours", b"neighbours", "offset", b"offset", "replicas", b"replicas", "seat", b"seat", "shards", b"shards"]) -> None: ...
+
+global___Post = Post
 
 @typing.final
 class NodeOrders(google.protobuf.message.Message):
@@ -154,7 +213,6 @@ class NodeOrders(google.protobuf.message.Message):
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        SHARDS_FIELD_NUMBER: builtins.int
         PORT_FIELD_NUMBER: builtins.int
         METRICS_PORT_FIELD_NUMBER: builtins.int
         CHECKPOINT_DIR_FIELD_NUMBER: builtins.int
@@ -162,11 +220,8 @@ class NodeOrders(google.protobuf.message.Message):
         MEMORY_BUDGET_FIELD_NUMBER: builtins.int
         SOCKET_PORT_FIELD_NUMBER: builtins.int
         READ_TOKEN_DIGEST_FIELD_NUMBER: builtins.int
-        REPLICAS_FIELD_NUMBER: builtins.int
-        shards: builtins.int
-        """How many the cluster has."""
         port: builtins.int
-        """The coordinator's. A replica listens on this + 1 + its seat."""
+        """The coordinator's."""
         metrics_port: builtins.int
         """Likewise; 0 for none."""
         checkpoint_dir: builtins.str
@@ -176,15 +231,12 @@ class NodeOrders(google.protobuf.message.Message):
         memory_budget: builtins.int
         """Bytes, for nodes that were given none themselves; 0 for the default."""
         socket_port: builtins.int
-        """A replica takes sockets on this + 1 + its seat; with 0, on any free port."""
+        """A replica takes sockets on this plus its offset; with 0, on any free port."""
         read_token_digest: builtins.str
         """The SHA-256 of the read token, in hexadecimal; empty for none."""
-        replicas: builtins.int
-        """How many each shard has."""
         def __init__(
             self,
             *,
-            shards: builtins.int = ...,
             port: builtins.int = ...,
             metrics_port: builtins.int = ...,
             checkpoint_dir: builtins.str = ...,
@@ -192,9 +244,8 @@ class NodeOrders(google.protobuf.message.Message):
             memory_budget: builtins.int = ...,
             socket_port: builtins.int = ...,
             read_token_digest: builtins.str = ...,
-            replicas: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["checkpoint_dir", b"checkpoint_dir", "durability", b"durability", "memory_budget", b"memory_budget", "metrics_port", b"metrics_port", "port", b"port", "read_token_digest", b"read_token_digest", "replicas", b"replicas", "shards", b"shards", "socket_port", b"socket_port"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["checkpoint_dir", b"checkpoint_dir", "durability", b"durability", "memory_budget", b"memory_budget", "metrics_port", b"metrics_port", "port", b"port", "read_token_digest", b"read_token_digest", "socket_port", b"socket_port"]) -> None: ...
 
     @typing.final
     class Standby(google.protobuf.message.Message):
@@ -209,6 +260,8 @@ class NodeOrders(google.protobuf.message.Message):
         NODES_FIELD_NUMBER: builtins.int
         MIN_REPLICAS_FIELD_NUMBER: builtins.int
         REPAIR_AFTER_FIELD_NUMBER: builtins.int
+        SHARDS_FIELD_NUMBER: builtins.int
+        REPLICAS_FIELD_NUMBER: builtins.int
         catalog: builtins.str
         """etcd://host:port,host:port/name."""
         etcd_tls: builtins.bool
@@ -223,6 +276,10 @@ class NodeOrders(google.protobuf.message.Message):
         """Likewise."""
         repair_after: builtins.float
         """Likewise, in seconds."""
+        shards: builtins.int
+        """Likewise. The cluster may have been scaled since."""
+        replicas: builtins.int
+        """Likewise."""
         def __init__(
             self,
             *,
@@ -233,12 +290,14 @@ class NodeOrders(google.protobuf.message.Message):
             nodes: builtins.int = ...,
             min_replicas: builtins.int = ...,
             repair_after: builtins.float = ...,
+            shards: builtins.int = ...,
+            replicas: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["catalog", b"catalog", "etcd_login", b"etcd_login", "etcd_tls", b"etcd_tls", "join_port", b"join_port", "min_replicas", b"min_replicas", "nodes", b"nodes", "repair_after", b"repair_after"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["catalog", b"catalog", "etcd_login", b"etcd_login", "etcd_tls", b"etcd_tls", "join_port", b"join_port", "min_replicas", b"min_replicas", "nodes", b"nodes", "repair_after", b"repair_after", "replicas", b"replicas", "shards", b"shards"]) -> None: ...
 
     SETTINGS_FIELD_NUMBER: builtins.int
-    SEATS_FIELD_NUMBER: builtins.int
-    NEIGHBOURS_FIELD_NUMBER: builtins.int
+    POSTS_FIELD_NUMBER: builtins.int
+    IS_REMOVED_FIELD_NUMBER: builtins.int
     OUTDATED_FIELD_NUMBER: builtins.int
     IS_COPY_FIELD_NUMBER: builtins.int
     DISCARDED_FIELD_NUMBER: builtins.int
@@ -246,8 +305,8 @@ class NodeOrders(google.protobuf.message.Message):
     COORDINATORS_FIELD_NUMBER: builtins.int
     FROM_STANDBY_FIELD_NUMBER: builtins.int
     IN_DOUBT_FIELD_NUMBER: builtins.int
-    neighbours: builtins.int
-    """How many replicas may come to share this node's machine, its own included."""
+    is_removed: builtins.bool
+    """An operator has removed it from the cluster."""
     is_copy: builtins.bool
     """Another node with its identity has stayed up beside it. It takes a new identity, and reports again."""
     from_standby: builtins.bool
@@ -259,16 +318,16 @@ class NodeOrders(google.protobuf.message.Message):
         """Unset while the head waits for nodes to place shards on. The node then goes on as it is."""
 
     @property
-    def seats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """It stops the replicas of any others."""
+    def posts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Post]:
+        """It ends any others."""
 
     @property
-    def outdated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+    def outdated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Shards of one replica that run from a folder on another node. It marks its own folders as outdated."""
 
     @property
-    def discarded(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Seats whose replicas are in step on other nodes. It deletes its folders of them."""
+    def discarded(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Replicas that are in step on other nodes, or that the catalog has done with. It deletes their folders."""
 
     @property
     def standby(self) -> global___NodeOrders.Standby:
@@ -282,18 +341,18 @@ class NodeOrders(google.protobuf.message.Message):
         self,
         *,
         settings: global___NodeOrders.Settings | None = ...,
-        seats: collections.abc.Iterable[builtins.int] | None = ...,
-        neighbours: builtins.int = ...,
-        outdated: collections.abc.Iterable[builtins.int] | None = ...,
+        posts: collections.abc.Iterable[global___Post] | None = ...,
+        is_removed: builtins.bool = ...,
+        outdated: collections.abc.Iterable[builtins.str] | None = ...,
         is_copy: builtins.bool = ...,
-        discarded: collections.abc.Iterable[builtins.int] | None = ...,
+        discarded: collections.abc.Iterable[builtins.str] | None = ...,
         standby: global___NodeOrders.Standby | None = ...,
         coordinators: collections.abc.Iterable[builtins.str] | None = ...,
         from_standby: builtins.bool = ...,
         in_doubt: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings", "standby", b"standby"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["coordinators", b"coordinators", "discarded", b"discarded", "from_standby", b"from_standby", "in_doubt", b"in_doubt", "is_copy", b"is_copy", "neighbours", b"neighbours", "outdated", b"outdated", "seats", b"seats", "settings", b"settings", "standby", b"standby"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coordinators", b"coordinators", "discarded", b"discarded", "from_standby", b"from_standby", "in_doubt", b"in_doubt", "is_copy", b"is_copy", "is_removed", b"is_removed", "outdated", b"outdated", "posts", b"posts", "settings", b"settings", "standby", b"standby"]) -> None: ...
 
 global___NodeOrders = NodeOrders
 
@@ -325,15 +384,15 @@ class Plan(google.protobuf.message.Message):
 global___Plan = Plan
 
 @typing.final
-class Placement(google.protobuf.message.Message):
+class SharedPlacement(google.protobuf.message.Message):
     """What the coordinator in charge keeps in etcd for the next."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PLAN_FIELD_NUMBER: builtins.int
-    SITES_FIELD_NUMBER: builtins.int
-    sites: builtins.str
-    """Each seat's node, as in placement.json."""
+    JSON_FIELD_NUMBER: builtins.int
+    json: builtins.str
+    """As in placement.json."""
     @property
     def plan(self) -> global___Plan:
         """The head's latest."""
@@ -342,12 +401,12 @@ class Placement(google.protobuf.message.Message):
         self,
         *,
         plan: global___Plan | None = ...,
-        sites: builtins.str = ...,
+        json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["plan", b"plan", "sites", b"sites"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["json", b"json", "plan", b"plan"]) -> None: ...
 
-global___Placement = Placement
+global___SharedPlacement = SharedPlacement
 
 @typing.final
 class StandByRequest(google.protobuf.message.Message):
@@ -381,16 +440,42 @@ class StandByReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     IN_STEP_FIELD_NUMBER: builtins.int
+    PLACEMENT_FIELD_NUMBER: builtins.int
     in_step: builtins.bool
     """Whether every replica is in step."""
+    placement: builtins.str
+    """As in placement.json."""
     def __init__(
         self,
         *,
         in_step: builtins.bool = ...,
+        placement: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["in_step", b"in_step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["in_step", b"in_step", "placement", b"placement"]) -> None: ...
 
 global___StandByReply = StandByReply
+
+@typing.final
+class RestartReplicaRequest(google.protobuf.message.Message):
+    """Which process to restart."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    FORCE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """That of its folder."""
+    force: builtins.bool
+    """As in RestartShardRequest."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        force: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["force", b"force", "name", b"name"]) -> None: ...
+
+global___RestartReplicaRequest = RestartReplicaRequest
 
 @typing.final
 class DismissRequest(google.protobuf.message.Message):

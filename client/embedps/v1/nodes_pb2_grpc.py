@@ -158,7 +158,7 @@ class NodeStub(object):
                 )
         self.RestartShard = channel.unary_unary(
                 '/embedps.v1.Node/RestartShard',
-                request_serializer=embedps_dot_v1_dot_admin__pb2.RestartShardRequest.SerializeToString,
+                request_serializer=embedps_dot_v1_dot_nodes__pb2.RestartReplicaRequest.SerializeToString,
                 response_deserializer=embedps_dot_v1_dot_admin__pb2.RestartShardReply.FromString,
                 )
         self.Shutdown = channel.unary_unary(
@@ -203,7 +203,7 @@ def add_NodeServicer_to_server(servicer, server):
             ),
             'RestartShard': grpc.unary_unary_rpc_method_handler(
                     servicer.RestartShard,
-                    request_deserializer=embedps_dot_v1_dot_admin__pb2.RestartShardRequest.FromString,
+                    request_deserializer=embedps_dot_v1_dot_nodes__pb2.RestartReplicaRequest.FromString,
                     response_serializer=embedps_dot_v1_dot_admin__pb2.RestartShardReply.SerializeToString,
             ),
             'Shutdown': grpc.unary_unary_rpc_method_handler(
@@ -251,7 +251,7 @@ class Node(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/embedps.v1.Node/RestartShard',
-            embedps_dot_v1_dot_admin__pb2.RestartShardRequest.SerializeToString,
+            embedps_dot_v1_dot_nodes__pb2.RestartReplicaRequest.SerializeToString,
             embedps_dot_v1_dot_admin__pb2.RestartShardReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

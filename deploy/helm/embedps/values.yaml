@@ -9,11 +9,13 @@ image:
   # Names of Secrets.
   pullSecrets: []
 
-# Fixed once the volumes hold a cluster.
+# What a new cluster begins with. Leave it as it is afterwards: psctl scale changes the number.
 shards: 2
-# The pods that hold the shards. With one replica, a shard stays on the one that it was first given to.
+# The pods that hold the shards. More of them get theirs from psctl scale or psctl rebalance.
 nodes: 2
-# Copies of each shard, each on another node. It can be raised later, but not lowered.
+# To lower `nodes`: the pods that go, once psctl node drain and psctl node remove have been run on them.
+removedNodes: []
+# Copies of each shard, each on another node. Like `shards`, it is what a new cluster begins with.
 replicas: 1
 # With fewer of a shard's replicas in step, changes wait.
 minReplicas: 1

@@ -14,6 +14,8 @@ from embedps_server.cli.commands import (
     checkpoints,
     health,
     logs,
+    nodes,
+    rebalance,
     scale,
     status,
     top,
@@ -42,12 +44,14 @@ app.command()(status.status)
 app.command()(top.top)
 app.command()(verify.verify)
 app.command()(scale.scale)
+app.command()(rebalance.rebalance)
 app.command()(bench.bench)
 app.command()(logs.logs)
 app.command()(health.health)
 app.add_typer(manage.app, name="table")
 app.add_typer(checkpoints.app, name="checkpoint")
 app.add_typer(admin.shard_app, name="shard")
+app.add_typer(nodes.app, name="node")
 app.add_typer(catalog.app, name="catalog")
 
 

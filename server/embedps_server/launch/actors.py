@@ -9,18 +9,22 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import ray
 
 from embedps._core.errors import Error
 from embedps_server.config import Durability, Listener, ShardConfig
 from embedps_server.launch import logs, run_marker
+from embedps_server.launch.posts import Post, plain_name, read_post
 from embedps_server.launch.ray_node import SCRATCH_VARIABLE, STOP_FILE
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
-from embedps_server.launch.shard_folders import refuse_outdated, unmark
+from embedps_server.launch.shard_folders import note_cluster, refuse_outdated, unmark
 from embedps_server.launch.warm_up import load_kernels
 from embedps_server.machine.memory import inherit_oom_score
+
+if TYPE_CHECKING:
+    from embedps_server.shard.server import ShardServer
 
 log = logging.getLogger("embedps")
 
@@ -48,6 +52,8 @@ class ServerActor:
 
     def __init__(self, name: str, cluster: ClusterSettings, node: NodeSettings) -> None:
         self._name, self._cluster, self._node = name, cluster, node
+        # Of its log and its metrics, which the replicas of one epoch hand on to those of the next.
+        self._source = plain_name(name)
         # Only a node that embedps started has one.
         self._scratch = Path(scratch) if (scratch := os.environ.get(SCRATCH_VARIABLE)) else None
         # The next run reads the marker in the logs. The node waits on the other, which a full disk spares.
@@ -66,6 +72,12 @@ class ServerActor:
         """None if it is too early."""
         raise NotImplementedError
 
+    def _tend(self) -> None:
+        """Called ten times a second while it serves."""
+
+    def _before_stopping(self) -> None:
+        """For what runs beside the server."""
+
     def _listener(self, offset: int) -> Listener:
         cluster = self._cluster
         metrics_port = cluster.metrics_port + offset if cluster.metrics_port else None
@@ -78,14 +90,16 @@ class ServerActor:
             with self._lock:
                 if self._server is None and not self._stopped:
                     self._try_to_start()
+                if self._server and not self._stopped:
+                    self._tend()
             time.sleep(_RETRY_S if self._problem else 0.1)
         self.stop()
 
     def _open_log(self) -> None:
-        logs.log_to(self._node.logs, self._name)
+        logs.log_to(self._node.logs, self._source)
         with contextlib.suppress(OSError):
             logs.make_folder(self._node.logs)
-            faulthandler.enable(logs.stderr_file(self._node.logs, self._name).open("a"))
+            faulthandler.enable(logs.stderr_file(self._node.logs, self._source).open("a"))
         if last := run_marker.read(self._node.logs, self._name):
             log.warning("%s restarted: %s", self._name, run_marker.why_it_ended(last, self._node_id))
         self._mark()
@@ -127,6 +141,7 @@ class ServerActor:
                 return
             self._stopped = True
             try:
+                self._before_stopping()
                 if self._server:
                     self._server.stop()
                     log.info("%s stopped cleanly", self._name)
@@ -138,43 +153,66 @@ class ServerActor:
     def restart(self, cleanly: bool) -> None:
         if cleanly:
             self.stop()
-        self._mark("an operator asked for it")
+        self._exit("an operator asked for it")
+
+    def _exit(self, because: str) -> NoReturn:
+        """Ray starts another."""
+        self._mark(because)
         os._exit(0)
 
     def read_log(self, lines: int, offset: int | None) -> tuple[str, int]:
-        return logs.read_if_any(self._node.logs, self._name, lines, offset)
+        return logs.read_if_any(self._node.logs, self._source, lines, offset)
 
     def metrics(self) -> list[Any]:
         from embedps_server.rpc.metrics import process_metrics
 
-        return [*self._server.metrics(), *process_metrics(self._name)] if self._server else []
+        return [*self._server.metrics(), *process_metrics(self._source)] if self._server else []
 
 
 class ShardActor(ServerActor):
-    def __init__(self, cluster: ClusterSettings, node: NodeSettings, seat: int, neighbours: int) -> None:
-        self._seat, self._neighbours = seat, neighbours
-        super().__init__(cluster.name_of(seat), cluster, node)
+    _shard: "ShardServer | None" = None
+
+    def __init__(self, cluster: ClusterSettings, node: NodeSettings, post: Post) -> None:
+        self._post, self._folder, self._noted_cluster = post, Path(node.data_dir, post.name), 0
+        super().__init__(post.name, cluster, node)
 
     def _create(self) -> Server:
         from embedps_server.shard.server import ShardServer
 
-        cluster, folder = self._cluster, Path(self._node.data_dir, self._name)
-        if cluster.replicas == 1:
-            refuse_outdated(folder)
+        self._post = post = self._latest_post()
+        cluster, folder = self._cluster, self._folder
+        if post.heals:
+            unmark(folder)
         else:
-            unmark(folder)  # Its primary brings it up to date.
+            refuse_outdated(folder)
         config = ShardConfig(
-            index=self._seat % cluster.shards,
-            shards=cluster.shards,
-            listener=self._listener(1 + self._seat),
+            index=post.seat % post.shards,
+            shards=post.shards,
+            listener=self._listener(post.offset),
             folder=folder,
             checkpoint_dir=cluster.checkpoint_dir,
             durability=cluster.durability,
             security=self._node.security(cluster),
             memory_budget=self._node.memory_budget,
-            neighbours=self._neighbours,
+            neighbours=post.neighbours,
             node=self._node.advertise,
-            replica=self._seat // cluster.shards,
-            replicas=cluster.replicas,
+            replica=post.seat // post.shards,
+            replicas=post.replicas,
+            epoch=post.epoch,
         )
-        return ShardServer(config)
+        self._shard = ShardServer(config)
+        return self._shard
+
+    def _latest_post(self) -> Post:
+        """Ray restarts an actor with the arguments that it first had."""
+        return (self._scratch and read_post(self._scratch, self._name)) or self._post
+
+    def _tend(self) -> None:
+        assert self._shard is not None
+        if (post := self._latest_post()).neighbours != self._post.neighbours:
+            self._shard.share_with(post.neighbours)
+        self._post = post
+        if (cluster := self._shard.cluster_id()) not in (0, self._noted_cluster):
+            with contextlib.suppress(OSError):
+                note_cluster(self._folder, cluster)
+                self._noted_cluster = cluster

@@ -1,15 +1,17 @@
 """The coordinator's actor, for shards on its own Ray and for shards on joined nodes."""
 
-from collections.abc import Sequence
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ray
 
-from embedps._core.errors import Error
+from embedps._core.errors import DataLoss, Error
 from embedps_server.config import CoordinatorConfig, ShardAddress
 from embedps_server.launch.actors import ActorState, Server, ServerActor
+from embedps_server.launch.placement import Placement
+from embedps_server.launch.placement_file import recall_placement
 from embedps_server.launch.ray_node import STOP_FILE
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
 from embedps_server.machine.addresses import join_address
@@ -18,27 +20,33 @@ if TYPE_CHECKING:
     from embedps_server.coordinator.server import CoordinatorServer
     from embedps_server.launch.admin import ShardProcesses
     from embedps_server.launch.nodes.head_service import HeadService
+    from embedps_server.launch.own_shards import FixedShards
 
 
 class _CoordinatorActor(ServerActor):
     _coordinator: "CoordinatorServer | None" = None
 
-    def _serve(self, addresses: Sequence[ShardAddress], shards: "ShardProcesses") -> "CoordinatorServer":
+    def _serve(self, placement: Placement, shards: "ShardProcesses") -> "CoordinatorServer":
         from embedps_server.coordinator.server import CoordinatorServer
         from embedps_server.launch.admin import ADMIN_SERVICE, Admin
 
         cluster, node = self._cluster, self._node
+        formation, addresses = (
+            placement.formation_for(cluster.replicas),
+            placement.present.addresses(cluster.port),
+        )
         config = CoordinatorConfig(
             listener=self._listener(0),
             folder=Path(node.data_dir, self._name),
-            shards=tuple(addresses),
+            shards=(*addresses, *[ShardAddress("")] * formation.seats)[: formation.seats],
             checkpoint_dir=cluster.checkpoint_dir,
             durability=cluster.durability,
             security=node.security(cluster),
-            replicas=cluster.replicas,
+            replicas=formation.replicas,
             min_replicas=cluster.min_replicas,
             etcd=node.etcd(cluster),
             address=join_address(node.advertise, cluster.port),
+            epoch=formation.epoch,
         )
         admin = Admin(cluster, node.logs, shards, self._leave)
         self._coordinator = CoordinatorServer(config, [(ADMIN_SERVICE, admin)])
@@ -67,19 +75,50 @@ class _CoordinatorActor(ServerActor):
     def is_reported_in_step(self) -> bool:
         return bool(self._coordinator and self._coordinator.all_in_step())
 
+    def placement(self) -> Placement | None:
+        """None until it has been compared with the catalog, or there is none to compare it with."""
+        raise NotImplementedError
+
 
 class CoordinatorOfActors(_CoordinatorActor):
     """Its shards are actors on the same Ray."""
 
-    def __init__(self, cluster: ClusterSettings, node: NodeSettings, shards: Sequence[ShardAddress]) -> None:
-        self._addresses = shards
+    def __init__(self, cluster: ClusterSettings, node: NodeSettings, placement: Placement) -> None:
+        self._first_placement = placement
+        self._is_restart = ray.get_runtime_context().was_current_actor_reconstructed
+        self._shards: FixedShards | None = None
         super().__init__(COORDINATOR, cluster, node)
 
+    def _latest_placement(self) -> Placement:
+        """After a restart, the file's. On a full disk there may be none, and then nothing has changed."""
+        with contextlib.suppress(DataLoss):
+            if (stored := recall_placement(self._node.data_dir)) and self._is_restart:
+                return stored
+        return self._first_placement
+
     def _create(self) -> Server:
+        from embedps_server.launch.own_shards import FixedShards, OwnShards
         from embedps_server.launch.shard_actors import ShardActors
 
-        log_folder = None if self._cluster.ray_address else self._node.logs
-        return self._serve(self._addresses, ShardActors(log_folder, self._cluster.replica_names()))
+        cluster, node = self._cluster, self._node
+        if cluster.ray_address:
+            shards, log_folder = FixedShards(self._first_placement), None
+        else:
+            shards, log_folder = OwnShards(cluster, node, self._latest_placement()), node.logs
+        server = self._serve(shards.placement, ShardActors(log_folder, shards))
+        self._shards = shards
+        shards.follow(server)
+        return server
+
+    def _refusal(self) -> Error | None:
+        return super()._refusal() or (self._shards.refusal if self._shards else None)
+
+    def _before_stopping(self) -> None:
+        if self._shards:
+            self._shards.stop()
+
+    def placement(self) -> Placement | None:
+        return self._shards.placement if self._shards and self._shards.has_compared else None
 
 
 class CoordinatorOfNodes(_CoordinatorActor):
@@ -99,24 +138,41 @@ class CoordinatorOfNodes(_CoordinatorActor):
         if self._head is None and cluster.catalog:
             self._head = SharedHead(cluster, node, token, self._leave, self._is_head)
         head = self._head = self._head or HeadService(cluster, node, token, self._leave)
-        if not (addresses := head.addresses()):
+        if (placement := head.first_placement()) is None:
             return None
-        head.coordinator = server = self._serve(addresses, JoinedShards(head, cluster, token))
+        self._formation = placement.formation_for(cluster.replicas)
+        head.coordinator = server = self._serve(placement, JoinedShards(head, cluster, token))
         return server
 
     def _refusal(self) -> Error | None:
         return super()._refusal() or (self._head.refusal() if self._head else None)
 
-    def stop(self) -> None:
+    def _tend(self) -> None:
+        """Without a catalog, a coordinator goes by the numbers that it started with, which may be old."""
+        coordinator, head = self._coordinator, self._head
+        if (
+            coordinator
+            and head
+            and self._cluster.catalog
+            and coordinator.charge
+            and not coordinator.cluster_id()
+        ):
+            with contextlib.suppress(DataLoss):
+                if head.recalled().formation_for(self._cluster.replicas) != self._formation:
+                    self._exit("etcd has no catalog, and the cluster has been scaled since it started")
+
+    def _before_stopping(self) -> None:
         if self._head:
             self._head.stop()
-        super().stop()
 
     def knows_who_is_in_charge(self) -> bool:
         return bool(self._head and self._head.knows_who_is_in_charge())
 
     def is_reported_in_step(self) -> bool:
         return bool(self._head and self._head.is_reported_in_step())
+
+    def placement(self) -> Placement | None:
+        return self._head.placement if self._head else None
 
     def obstacles(self) -> dict[int, str] | None:
         """See `Attendance.obstacles`. None until the coordinator serves, and the shards have places."""

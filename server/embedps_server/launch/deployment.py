@@ -1,74 +1,67 @@
 """Create a head's actors on the Ray that this process is connected to, and wait until they serve."""
 
-import contextlib
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import ray
 
-from embedps._core.errors import InvalidArgument
 from embedps_server.launch import named_actors
 from embedps_server.launch.actors import ActorState, ShardActor
 from embedps_server.launch.coordinator_actors import CoordinatorOfActors, CoordinatorOfNodes
 from embedps_server.launch.events import Announcer
+from embedps_server.launch.placement import Placement
+from embedps_server.launch.placement_file import PlacementFile
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
-from embedps_server.launch.shard_folders import shard_folders
-from embedps_server.launch.sites import (
-    Site,
-    recall_sites,
-    remember_sites,
-    shard_addresses,
-    waiting_for_its_node,
-)
+from embedps_server.launch.sites import waiting_for_its_node
 from embedps_server.machine.addresses import join_address
 
 # How long a head waits for shards that cannot start, before it says that it serves without them.
 _PATIENCE_S = 20.0
 _POLL_S = 0.05
-_RETRY_S = 1.0
+_ANSWER_S = 1.0
 
 
-def deploy_here(cluster: ClusterSettings, node: NodeSettings, say: Announcer) -> None:
-    before = recall_sites(node.data_dir)
-    if len({site.identity for site in before}) > 1 and not shard_folders(node.data_dir):
-        hosts = ", ".join(sorted({site.host for site in before}))
-        raise InvalidArgument(f"this cluster's shards are on other nodes ({hosts}); start it with --nodes")
-    deploy_on_sites(cluster, node, [Site(node.advertise, "head", node.on_loopback)] * cluster.seats, say)
+def deploy_here(cluster: ClusterSettings, node: NodeSettings, placement: Placement, say: Announcer) -> None:
+    # The coordinator tries again.
+    if failure := PlacementFile(node.data_dir).remember(placement):
+        say.warn(failure)
+    _create_actors(cluster, node, placement)
     if cluster.catalog and not _within_patience("knows_who_is_in_charge"):
         say.warn(_waiting_for_etcd(cluster))
-    elif cluster.replicas > 1:
+        return
+    # The catalog may have got further than the placement, and then the coordinator ends some of them.
+    while not (_has_got(COORDINATOR, lambda state: state.serving) and (placement := _ask("placement"))):
+        time.sleep(_POLL_S)
+    while not all(_has_got(name, lambda state: state.serving) for name in placement.present.names()):
+        placement = _ask("placement") or placement
+    if placement.heals:
         _wait_until_in_step(say)
 
 
-def deploy_on_sites(
-    cluster: ClusterSettings,
-    node: NodeSettings,
-    sites: Sequence[Site],
-    say: Announcer,
-    head: str | None = None,
+def deploy_on_ray(
+    cluster: ClusterSettings, node: NodeSettings, placement: Placement, head: str, say: Announcer
 ) -> None:
-    """On a Ray of several nodes, `head` and the sites' identities are the resources that tell them apart."""
-    pins = {cluster.name_of(seat): site.identity if head else None for seat, site in enumerate(sites)}
-    for seat, (site, (name, pin)) in enumerate(zip(sites, pins.items(), strict=True)):
-        there, neighbours = replace(node, advertise=site.host), sum(each.host == site.host for each in sites)
-        named_actors.create(ShardActor, name, cluster, there, seat, neighbours, on=pin)
-    addresses = shard_addresses(sites, cluster)
-    named_actors.create(CoordinatorOfActors, COORDINATOR, cluster, node, addresses, on=head)
+    """`head` and the sites' identities are the resources that tell Ray's nodes apart."""
+    _create_actors(cluster, node, placement, head)
+    pins = {post.name: site.identity for site, post in placement.posts()}
     for name, pin in {**pins, COORDINATOR: head}.items():
         while not _has_got(name, lambda state: state.serving):
-            if pin and pin not in ray.cluster_resources():
+            if pin not in ray.cluster_resources():
                 say.warn(waiting_for_its_node(name))
                 break
-    try:
-        remember_sites(node.data_dir, sites, cluster.shards)
-    except OSError as error:
-        say.warn(f"cannot note where the shards run: {error}")
-        threading.Thread(
-            target=_remember_when_there_is_room, args=(node.data_dir, sites, cluster.shards), daemon=True
-        ).start()
+    if failure := PlacementFile(node.data_dir).remember(placement):
+        say.warn(failure)
+
+
+def _create_actors(
+    cluster: ClusterSettings, node: NodeSettings, placement: Placement, head: str | None = None
+) -> None:
+    for site, post in placement.posts():
+        there = replace(node, advertise=site.host)
+        named_actors.create(ShardActor, post.name, cluster, there, post, on=head and site.identity)
+    named_actors.create(CoordinatorOfActors, COORDINATOR, cluster, node, placement, on=head)
 
 
 def deploy_for_nodes(cluster: ClusterSettings, node: NodeSettings, join_token: str, say: Announcer) -> None:
@@ -89,7 +82,7 @@ def deploy_for_nodes(cluster: ClusterSettings, node: NodeSettings, join_token: s
         time.sleep(_POLL_S)
     for obstacle in dict.fromkeys(obstacles.values()):
         say.warn(obstacle)
-    if cluster.replicas > 1 and not obstacles:
+    if not obstacles and (cluster.replicas > 1 or ((placement := _ask("placement")) and placement.heals)):
         _wait_until_in_step(say)
 
 
@@ -122,17 +115,10 @@ def _waiting_for_etcd(cluster: ClusterSettings) -> str:
 
 def _has_got(name: str, far_enough: Callable[[ActorState], bool]) -> bool:
     """Raises what keeps the actor from serving, and takes a moment before it says no."""
-    state = named_actors.ask_all([name], "state", _RETRY_S).get(name)
+    state = named_actors.ask_all([name], "state", _ANSWER_S).get(name)
     if state and state.problem:
         raise state.problem
     if state and far_enough(state):
         return True
     time.sleep(_POLL_S)
     return False
-
-
-def _remember_when_there_is_room(data_dir: str, sites: Sequence[Site], shards: int) -> None:
-    while True:
-        time.sleep(_RETRY_S)
-        with contextlib.suppress(OSError):
-            return remember_sites(data_dir, sites, shards)

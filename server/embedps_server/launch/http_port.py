@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from embedps_server.launch import named_actors
+from embedps_server.launch.posts import plain_name
 from embedps_server.machine import addresses
 
 _ANSWER_S = 3.0
@@ -47,7 +48,7 @@ class NodePages:
         # A page may have each family only once.
         merged: dict[str, Metric] = {up.name: up}
         for name in names:
-            up.add_metric([name], bool(by_process.get(name)))
+            up.add_metric([plain_name(name)], bool(by_process.get(name)))
             for family in by_process.get(name, ()):
                 if merged.setdefault(family.name, family) is not family:
                     merged[family.name].samples += family.samples

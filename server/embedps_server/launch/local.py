@@ -13,6 +13,7 @@ from typing import Self, get_args
 from embedps._core.errors import InvalidArgument
 from embedps_server.config import MAX_SHARDS, Durability
 from embedps_server.launch.launcher import Launcher
+from embedps_server.launch.placement_file import recall_placement
 from embedps_server.launch.settings import (
     ClusterSettings,
     LaunchSettings,
@@ -22,8 +23,17 @@ from embedps_server.launch.settings import (
     checkpoint_location,
     read_token_digest,
 )
-from embedps_server.launch.sites import recall_counts
 from embedps_server.machine.addresses import LOOPBACK, join_address, reserve_ports
+
+# For the replicas that a scaling adds. Beyond these they take any that are free.
+_SPARE_PORTS = 16
+
+
+class _Default(int):
+    """Tells a number that was left out from the same one given."""
+
+
+_TWO = _Default(2)
 
 
 class LocalCluster:
@@ -33,7 +43,7 @@ class LocalCluster:
     however that dies. The caller's own Ray and environment are left alone.
 
     Args:
-        shards: How many shard processes hold the rows.
+        shards: How many shard processes hold the rows. By default as many as `data_dir` had last time, or 2.
         data_dir: Where tables and logs are kept; a cluster started on it again has the same tables.
             By default a temporary folder, removed at the end.
         checkpoint_dir: A path or a pyarrow URI. By default `checkpoints` inside `data_dir`.
@@ -54,7 +64,7 @@ class LocalCluster:
 
     def __init__(
         self,
-        shards: int = 2,
+        shards: int = _TWO,
         data_dir: str | Path | None = None,
         checkpoint_dir: str | Path | None = None,
         durability: Durability = "journal",
@@ -64,12 +74,17 @@ class LocalCluster:
         min_replicas: int = 1,
     ) -> None:
         _check_arguments(shards, durability, token)
-        shards, digest = operator.index(shards), read_token_digest(read_token, token)
-        if replicas is None:
-            replicas = 1 if data_dir is None else recall_counts(Path(data_dir).expanduser())[1]
+        stored = None if data_dir is None else recall_placement(Path(data_dir).expanduser())
+        last_shards, last_replicas = stored.present.size if stored else (shards, 1)
+        shards = int(operator.index(last_shards if shards is _TWO else shards))
+        replicas, digest = (
+            last_replicas if replicas is None else replicas,
+            read_token_digest(read_token, token),
+        )
         check_replicas(replicas, min_replicas, durability)
         replicas, min_replicas = operator.index(replicas), operator.index(min_replicas)
-        port, reservations = reserve_ports(1 + shards * replicas)
+        offsets = {0, *(stored.offsets() if stored else ())}
+        port, reservations = reserve_ports(1 + max(shards * replicas, *offsets) + _SPARE_PORTS)
         temporary = data_dir is None
         folder = tempfile.mkdtemp(prefix="embedps-data-") if data_dir is None else data_dir
         self.data_dir = Path(folder).expanduser().resolve()

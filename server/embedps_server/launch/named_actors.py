@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import ray
@@ -54,6 +54,10 @@ def remove(names: Iterable[str], seconds: float | None = None) -> list[str]:
     stopped = ask_all(ask_all(actors, "ping"), "stop", seconds)
     for actor in actors.values():
         ray.kill(actor)
-    while any(map(find, actors)):
-        time.sleep(0.01)
+    wait_until_gone(actors)
     return [name for name in actors if name not in stopped]
+
+
+def wait_until_gone(names: Collection[str]) -> None:
+    while any(map(find, names)):
+        time.sleep(0.01)

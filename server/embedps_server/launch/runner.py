@@ -10,7 +10,8 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -20,6 +21,9 @@ from embedps._core.errors import Error, Unavailable
 from embedps_server.launch import events, logs, run_marker
 from embedps_server.launch.keeper import kill_session
 from embedps_server.launch.launcher import spawn
+from embedps_server.launch.one_machine import first_placement, present_names
+from embedps_server.launch.placement import describe_size
+from embedps_server.launch.placement_file import present_size
 from embedps_server.launch.ray_node import STOP_FILE, RayNode, keep_ray_quiet, prepare_own_ray, ray_folder
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings
 from embedps_server.machine import addresses
@@ -87,47 +91,46 @@ class _Runner:
         if self._pages:
             self._pages.actor_names = actor_names
 
-    def _check_ports(self, cluster: ClusterSettings) -> None:
-        count = 1 if cluster.nodes or cluster.ray_address else 1 + cluster.seats
-        for first in filter(None, (cluster.port, cluster.metrics_port)):
-            addresses.check_free(self._launch.node.host, range(first, first + count))
-        if first := cluster.socket_port or 0:
-            addresses.check_free(self._launch.node.host, range(first + 1, first + count))
-        addresses.check_free(self._launch.node.host, filter(None, [cluster.join_port]))
+    def _check_ports(self, cluster: ClusterSettings, offsets: Iterable[int] = ()) -> None:
+        own = filter(None, (cluster.port, cluster.metrics_port, cluster.join_port))
+        addresses.check_free(self._launch.node.host, chain(own, *map(cluster.ports_at, sorted(offsets))))
 
     def _announce(self, cluster: ClusterSettings, address: str) -> None:
-        shards = f"{cluster.shards} shard{'s' * (cluster.shards != 1)}"
-        shards += f" of {cluster.replicas} replicas" * (cluster.replicas > 1)
-        self._say.ready(f"serving at {addresses.join_address(address, cluster.port)} with {shards}")
+        size = describe_size(*present_size(self._launch.node.data_dir, cluster))
+        self._say.ready(f"serving at {addresses.join_address(address, cluster.port)} with {size}")
 
     def head(self, cluster: ClusterSettings) -> None:
         node = self._launch.node
-        self._check_ports(cluster)
+        placement = None if cluster.nodes else first_placement(cluster, node)
+        self._check_ports(cluster, placement.offsets() if placement else ())
+        if placement:
+            self._warn_of_memory(placement.present.formation.seats)
         self._start_own_ray()
         from embedps_server.launch.deployment import deploy_for_nodes, deploy_here
 
-        names = [COORDINATOR] if cluster.nodes else [COORDINATOR, *cluster.replica_names()]
+        def names() -> list[str]:
+            return [COORDINATOR, *(present_names(node.data_dir, placement) if placement else ())]
+
         # With etcd the coordinator listens at once, before it has anything to serve.
-        self._show_on_pages(lambda: None if cluster.catalog else names)
+        self._show_on_pages(lambda: None if cluster.catalog else names())
         self._watch_ray()
-        if cluster.nodes:
-            deploy_for_nodes(cluster, node, self._launch.join_token, self._say)
+        if placement:
+            deploy_here(cluster, node, placement, self._say)
         else:
-            deploy_here(cluster, node, self._say)
-        self._show_on_pages(lambda: names)
+            deploy_for_nodes(cluster, node, self._launch.join_token, self._say)
+        self._show_on_pages(names)
         self._announce(cluster, node.advertise)
         threading.Event().wait()
 
     def join(self, heads: list[str]) -> None:
         node, head = self._launch.node, ",".join(heads)
+        self._warn_of_memory(1)
         self._start_own_ray()
         from embedps_server.launch.handover import hand_over
         from embedps_server.launch.nodes.attendance import REPORT_SECONDS
         from embedps_server.launch.nodes.member import Member
 
-        member = Member(
-            node, heads, self._launch.join_token, self._say.warn, (self._scratch / STOP_FILE).touch
-        )
+        member = Member(self._launch, self._say.warn, (self._scratch / STOP_FILE).touch)
         self._hand_over = lambda: hand_over(node, member.coordinators())
         self._show_on_pages(member.actor_names)
         self._watch_ray()
@@ -208,17 +211,14 @@ class _Runner:
             # Ray's exit handlers would wait for the processes just killed.
             os._exit(1 if error else 0)
 
-    def _warn_of_memory(self) -> None:
+    def _warn_of_memory(self, replicas: int) -> None:
         """Each shard logs this too, but nobody watches the logs of a detached node."""
-        cluster, budget = self._launch.cluster, self._launch.node.memory_budget
-        if self._launch.owner or not budget or (cluster and (cluster.nodes or cluster.ray_address)):
-            return
-        if warning := memory_warning(budget, cluster.seats if cluster else 1):
+        budget = None if self._launch.owner else self._launch.node.memory_budget
+        if budget and (warning := memory_warning(budget, replicas)):
             self._say.warn(warning)
 
     def run(self) -> None:
         launch = self._launch
-        self._warn_of_memory()
         if shutil.disk_usage(launch.node.data_dir).free < _FULL_DISK_BYTES:
             self._say.warn(
                 f"the disk of {launch.node.data_dir} is full: training waits for room, and logs are lost"

@@ -30,6 +30,8 @@ class NodeSettings:
     ca_file: str | None = None
     memory_budget: int | None = None
     zone: str = ""
+    # The ports that a joined node's replicas may have. With none, any.
+    ports: list[int] = field(default_factory=list)
     # As in `EtcdAccess`. Each node has its own, since the join port is not encrypted.
     etcd_ca_file: str | None = None
     etcd_cert_file: str | None = None
@@ -61,11 +63,7 @@ class NodeSettings:
 
 @dataclass(frozen=True)
 class ClusterSettings:
-    """What the head decides for all.
-
-    Replica r of shard i has the seat `r * shards + i`. It listens on `port + 1 + seat`, and likewise for
-    the other ports.
-    """
+    """What the head decides for all. Once a cluster has been scaled, its numbers are the catalog's."""
 
     shards: int
     port: int
@@ -88,15 +86,9 @@ class ClusterSettings:
     # As etcd://host:port/name. Unset, it is a file on the head.
     catalog: str | None = None
 
-    @property
-    def seats(self) -> int:
-        return self.shards * self.replicas
-
-    def name_of(self, seat: int) -> str:
-        return seat_name(seat, self.shards)
-
-    def replica_names(self) -> list[str]:
-        return [*map(self.name_of, range(self.seats))]
+    def ports_at(self, offset: int) -> list[int]:
+        """Those of the replica with this `Post.offset`."""
+        return [first + offset for first in (self.port, self.metrics_port, self.socket_port) if first]
 
 
 @dataclass(frozen=True)
@@ -131,15 +123,6 @@ def checkpoint_location(checkpoint_dir: str | Path | None, data_dir: Path) -> st
     if "://" in str(checkpoint_dir):
         return str(checkpoint_dir)
     return str(Path(checkpoint_dir).expanduser().resolve())
-
-
-def shard_name(index: int, replica: int = 0) -> str:
-    """The name of a replica's actor, folder and log."""
-    return f"shard-{index}-replica-{replica}" if replica else f"shard-{index}"
-
-
-def seat_name(seat: int, shards: int) -> str:
-    return shard_name(seat % shards, seat // shards)
 
 
 def check_replicas(replicas: int, min_replicas: int, durability: str) -> None:

@@ -1,57 +1,97 @@
-"""The shards' folders in a node's data folder, and the mark on one that its shard has left behind."""
+"""The replicas' folders in a node's data folder, and the mark on one that its shard has left behind."""
 
+import contextlib
+import logging
 import os
-import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from embedps._core.errors import DataLoss
-from embedps._core.files import drafted
+from embedps._core.files import Files, drafted
 from embedps.v1.nodes_pb2 import NodeReport
-from embedps_server.launch.settings import shard_name
+from embedps_server.config import FIRST_EPOCH
+from embedps_server.launch.posts import parse_name, shard_name
+from embedps_server.layout import Layout
 from embedps_server.log.life_file import LIFE, read_life
 from embedps_server.machine.disk import Disk
 
+log = logging.getLogger("embedps")
+
 # In the folder itself, so that it outlasts the head's memory and goes wherever the old rows go.
 _MARK = "outdated"
+# Has the id of the cluster whose rows these are.
+_CLUSTER = "cluster"
+# A folder gets this after its name before it is deleted, so that half of one never passes for a replica's.
+_DISCARDED = ".discarded"
 
 
-def replica_folders(data_dir: str) -> list[tuple[int, int]]:
-    """The shard and the replica of each folder here that is not outdated."""
-    folders = (folder for folder in Path(data_dir).glob("shard-*") if not os.path.exists(folder / _MARK))
-    names = (re.fullmatch(r"shard-(\d{1,9})(?:-replica-([1-9]))?", folder.name) for folder in folders)
-    return sorted((int(name[1]), int(name[2] or 0)) for name in names if name)
+def folder_reports(data_dir: str) -> list[NodeReport.Folder]:
+    """Of those that are not outdated."""
+    reports = []
+    for folder in sorted(Path(data_dir).glob("shard-*")):
+        if (parsed := parse_name(folder.name)) and not os.path.exists(folder / _MARK):
+            shard, replica, epoch = parsed
+            has_rows = any(folder.glob("snapshot-*[0-9]"))
+            report = NodeReport.Folder(shard=shard, replica=replica, epoch=epoch, has_rows=has_rows)
+            if stored := read_life(Disk(), folder):
+                report.life, report.cluster = stored.life, stored.cluster
+            with contextlib.suppress(OSError, ValueError):
+                report.cluster = report.cluster or int((folder / _CLUSTER).read_text(), 16)
+            reports.append(report)
+    return reports
+
+
+def note_cluster(folder: Path, cluster: int) -> None:
+    file, line = folder / _CLUSTER, f"{cluster:016x}\n"
+    if not file.exists() or file.read_text(errors="replace") != line:
+        with drafted(file) as draft:
+            draft.write_text(line)
+
+
+def name_of(folder: NodeReport.Folder) -> str:
+    return shard_name(folder.shard, folder.replica, folder.epoch)
 
 
 def shard_folders(data_dir: str) -> list[int]:
-    """The shards whose replica 0 is among those."""
-    return [index for index, replica in replica_folders(data_dir) if replica == 0]
+    """The shards whose replica 0 of the first epoch is among those."""
+    folders = folder_reports(data_dir)
+    return sorted(each.shard for each in folders if (each.replica, each.epoch) == (0, FIRST_EPOCH))
 
 
-def report_of(data_dir: str, index: int, replica: int) -> NodeReport.Folder:
-    folder = Path(data_dir, shard_name(index, replica))
-    report = NodeReport.Folder(shard=index, replica=replica, has_rows=any(folder.glob("snapshot-*[0-9]")))
-    if stored := read_life(Disk(), folder):
-        report.life, report.cluster = stored.life, stored.cluster
-    return report
+def epochs_with_rows(folders: Iterable[NodeReport.Folder]) -> set[int]:
+    return {folder.epoch for folder in folders if folder.has_rows}
+
+
+def is_ours(folder: NodeReport.Folder, cluster: int) -> bool:
+    """Whether it is this cluster's, or nobody's."""
+    return folder.cluster == cluster if folder.cluster else not folder.has_rows
+
+
+def is_left_over(folder: NodeReport.Folder, layout: Layout, cluster: int) -> bool:
+    """Whether the catalog has done with it. Rows of a later epoch mean that it is an old copy."""
+    if not is_ours(folder, cluster) or (folder.epoch > layout.last_epoch and folder.has_rows):
+        return False
+    formations = filter(None, (layout.present, layout.coming))
+    return not any(each.epoch == folder.epoch and folder.replica < each.replicas for each in formations)
 
 
 def end_lives(data_dir: str) -> None:
     """For a copy of a data folder, whose replicas would pass for those that they were copied from."""
-    for index, replica in replica_folders(data_dir):
-        Path(data_dir, shard_name(index, replica), LIFE).unlink(missing_ok=True)
+    for folder in folder_reports(data_dir):
+        Path(data_dir, name_of(folder), LIFE).unlink(missing_ok=True)
 
 
-def is_empty(data_dir: str, index: int) -> bool:
+def is_empty(folder: Path) -> bool:
     """A folder that cannot be read may well have rows."""
     try:
-        return _MARK in (names := os.listdir(Path(data_dir, shard_name(index)))) or not names
+        return _MARK in (names := os.listdir(folder)) or set(names) <= {_CLUSTER}
     except OSError as error:
         return isinstance(error, FileNotFoundError)
 
 
-def mark_outdated(data_dir: str, index: int) -> None:
-    with drafted(Path(data_dir, shard_name(index), _MARK)):
+def mark_outdated(folder: Path) -> None:
+    with drafted(folder / _MARK):
         pass
 
 
@@ -60,11 +100,19 @@ def unmark(folder: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    if folder.is_symlink():
+    """Has `empty_the_bin` delete it. An `OSError` while a process still has it."""
+    if (lock := Files().lock(folder)) is None:
+        raise BlockingIOError(f"{folder} is in use")
+    os.close(lock)
+    folder.rename(folder.with_name(folder.name + _DISCARDED))
+    log.info("deleting the folder %s, which the cluster no longer needs", folder.name)
+
+
+def empty_the_bin(data_dir: str) -> None:
+    for folder in Path(data_dir).glob(f"shard-*{_DISCARDED}"):
         shutil.rmtree(folder.resolve(), ignore_errors=True)
-        folder.unlink()
-    else:
-        shutil.rmtree(folder)
+        with contextlib.suppress(OSError):
+            folder.unlink()  # If it was a link to another disk.
 
 
 def refuse_outdated(folder: Path) -> None:

@@ -1,19 +1,11 @@
-"""Nodes as places for replicas, the file that lists them, and how a single replica follows its folder."""
+"""Nodes as places for replicas, and how a single replica follows its folder."""
 
-import contextlib
-import json
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from embedps._core.errors import DataLoss, InvalidArgument
-from embedps._core.files import drafted
-from embedps_server.config import ShardAddress
-from embedps_server.launch.settings import ClusterSettings, shard_name
-from embedps_server.machine.addresses import LOOPBACK, join_address
-
-_FILE = "placement.json"
+from embedps._core.errors import InvalidArgument
+from embedps_server.launch.posts import shard_name
 
 
 @dataclass(frozen=True, order=True)
@@ -25,15 +17,6 @@ class Site:
     identity: str
     on_loopback: bool
     zone: str = ""
-
-
-def shard_addresses(sites: Sequence[Site], cluster: ClusterSettings) -> tuple[ShardAddress, ...]:
-    """By seat. Those beyond `sites` have no place yet."""
-    placed = tuple(
-        ShardAddress(join_address(site.host, port), join_address(LOOPBACK, port) if site.on_loopback else "")
-        for port, site in enumerate(sites, cluster.port + 1)
-    )
-    return placed + (ShardAddress(""),) * (cluster.seats - len(placed))
 
 
 def waiting_for_its_node(name: str) -> str:
@@ -89,51 +72,3 @@ def assign_sites(shards: int, folders: Folders, before: Sequence[Site] = ()) -> 
             placed[index] = min(sorted(folders), key=lambda site: load[site])
             load[placed[index]] += 1
     return placed
-
-
-def sites_to_json(sites: Sequence[Site], shards: int) -> str:
-    entries = [
-        {"host": site.host, "pin": site.identity, "on_loopback": site.on_loopback}
-        | ({"replica": seat // shards} if seat >= shards else {})
-        | ({"zone": site.zone} if site.zone else {})
-        for seat, site in enumerate(sites)
-    ]
-    return json.dumps(entries, indent=2)
-
-
-def sites_from_json(text: str | bytes) -> tuple[list[Site], int]:
-    """The sites by seat, and the number of shards."""
-    entries = json.loads(text)
-    sites = [Site(each["host"], each["pin"], each["on_loopback"], each.get("zone", "")) for each in entries]
-    return sites, sum("replica" not in each for each in entries)
-
-
-def recall_placement(data_dir: str | Path) -> tuple[list[Site], int]:
-    """As `sites_from_json`. Empty and 0 for a new data folder."""
-    file = Path(data_dir, _FILE)
-    try:
-        return sites_from_json(file.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return [], 0
-    except (ValueError, TypeError, KeyError):
-        advice = "remove it, and start with every node present to have it written again"
-        raise DataLoss(f"{file} is damaged; {advice}") from None
-
-
-def recall_sites(data_dir: str | Path) -> list[Site]:
-    return recall_placement(data_dir)[0]
-
-
-def recall_counts(data_dir: str | Path) -> tuple[int, int]:
-    """The numbers of shards and of replicas. 0 and 1 for a new data folder."""
-    sites, shards = recall_placement(data_dir)
-    return shards, len(sites) // shards if shards else 1
-
-
-def remember_sites(data_dir: str, sites: Sequence[Site], shards: int) -> None:
-    """An `OSError` names the file, and leaves it as it was."""
-    with contextlib.suppress(DataLoss):
-        if recall_placement(data_dir) == (list(sites), shards):
-            return
-    with drafted(Path(data_dir, _FILE)) as draft:
-        draft.write_text(sites_to_json(sites, shards))

@@ -50,13 +50,17 @@
   {{- $shards := get $head.metadata.annotations "embedps/shards" }}
   {{- $nodes := get $head.metadata.annotations "embedps/nodes" }}
   {{- if ne (int .Values.shards) (int $shards) }}
-    {{- fail (print "shards must stay " $shards ": to change it, restore a checkpoint in a new release") }}
+    {{- fail (print "shards must stay " $shards ", which the cluster began with: psctl scale changes the number") }}
   {{- end }}
   {{- $replicas := get $head.metadata.annotations "embedps/replicas" }}
-  {{- if lt (int .Values.replicas) (int $replicas) }}
-    {{- fail (print "replicas must be at least " $replicas ": it cannot be lowered") }}
+  {{- /* It may not be more than nodes, so it has to go down with them. */}}
+  {{- if lt (int .Values.replicas) (min (int $replicas) (int .Values.nodes)) }}
+    {{- fail (print "replicas must be at least " $replicas ": psctl scale lowers the number") }}
   {{- end }}
-  {{- if lt (int .Values.nodes) (int $nodes) }}
-    {{- fail (print "nodes must be at least " $nodes ": a shard stays on the node that has its volume") }}
+  {{- range untilStep (int .Values.nodes) (int $nodes) 1 }}
+    {{- $pod := print (include "embedps.name" $) "-node-" . }}
+    {{- if not (has $pod ($.Values.removedNodes | default list)) }}
+      {{- fail (print "nodes must be at least " $nodes ", or " $pod " would go with its shards: run psctl node drain and psctl node remove on it, and then name it in removedNodes") }}
+    {{- end }}
   {{- end }}
 {{- end }}

@@ -1,32 +1,39 @@
 """Which nodes are up, by their reports. It does no I/O."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from embedps._core.clock import Clock
 from embedps._core.errors import AlreadyExists, InvalidArgument
 from embedps.v1.nodes_pb2 import NodeReport
-from embedps_server.launch.settings import seat_name, shard_name
+from embedps_server.launch.posts import plain_name, seat_name
+from embedps_server.launch.shard_folders import name_of
 from embedps_server.launch.sites import Site, waiting_for_its_node
+from embedps_server.layout import Formation
 
 log = logging.getLogger("embedps")
 
 REPORT_SECONDS = 0.5
 # A node that has not reported for this long is not up. That takes no shard from it.
 SILENT_SECONDS = 3.0
+# Long enough for a node to find a coordinator that has just taken charge.
+AWAY_SECONDS = 2 * SILENT_SECONDS
 
 
 @dataclass(frozen=True)
 class Heard:
     report: NodeReport
-    # The seats whose folders it has, and those that it was given.
-    held: frozenset[int]
-    # By seat.
+    # By seat of the present epoch, the processes that it was given, and the folders that it has.
+    processes: Mapping[int, NodeReport.Process]
     folders: Mapping[int, NodeReport.Folder]
     at: float
     # When this start of the node was first heard.
     since: float
+
+    @property
+    def held(self) -> frozenset[int]:
+        return frozenset((*self.processes, *self.folders))
 
     @property
     def site(self) -> Site:
@@ -34,11 +41,21 @@ class Heard:
 
 
 class Attendance:
-    """A subclass gives out the seats. Not for several threads at once."""
+    """A subclass gives out the seats of the present epoch. Not for several threads at once."""
 
-    def __init__(self, shards: int, replicas: int, nodes: int, before: Sequence[Site], clock: Clock) -> None:
-        self._shards, self._replicas, self._nodes, self._clock = shards, replicas, nodes, clock
+    def __init__(self, formation: Formation, nodes: int, before: Sequence[Site], clock: Clock) -> None:
+        self._formation, self._clock = formation, clock
         self._began = clock.monotonic()
+        # How many nodes there are to wait for.
+        self.nodes = nodes
+        # The identities of those that are to get no further seat.
+        self.closed: Collection[str] = ()
+        # A seat that is being moved on purpose.
+        self.moving: int | None = None
+        # New seats are then not for a roster to give out.
+        self.is_scaling = False
+        # With one, a folder that has no seat is no sign of wrong numbers.
+        self.has_catalog = False
         # By seat, where it runs or last ran. New seats are missing until the nodes have all come.
         self.sites = list(before)
         # Why shards cannot be placed, though all nodes are up.
@@ -65,6 +82,26 @@ class Attendance:
     def discarded_on(self, identity: str) -> list[int]:
         return []
 
+    def take_over(self, former: "Attendance") -> None:
+        """From one that had other seats."""
+        self._began, self._refused = former._began, former._refused
+        self._heard = {
+            node: self._read(each.report, each.at, each.since) for node, each in former._heard.items()
+        }
+
+    def _read(self, report: NodeReport, at: float, since: float) -> Heard:
+        epoch, shards, _ = self._formation
+        folders = {
+            each.replica * shards + each.shard: each for each in report.folders if self._has_seat(each)
+        }
+        processes = {
+            each.post.seat: each
+            for each in report.processes
+            if (each.post.epoch, each.post.shards) == (epoch, shards)
+            and each.post.seat < self._formation.seats
+        }
+        return Heard(report, processes, folders, at, since)
+
     def hear(self, report: NodeReport) -> None:
         self._refuse_a_twin(report)
         self._refused.pop(report.start, None)
@@ -72,28 +109,28 @@ class Attendance:
         if last is None or last.report.start != report.start:
             log.info("the node %s has joined", report.host)
             last = None
-        folders = {
-            each.replica * self._shards + each.shard: each for each in report.folders if self._has_seat(each)
-        }
-        given = (seat for seat in report.given if seat < self._shards * self._replicas)
-        heard = Heard(report, frozenset((*folders, *given)), folders, now, last.since if last else now)
-        self._heard[report.identity] = heard
-        self.conflict = None if self.sites else self._folder_without_a_seat()
+        heard = self._heard[report.identity] = self._read(report, now, last.since if last else now)
+        self.conflict = None if self.sites or self.has_catalog else self._folder_without_a_seat()
         if not self.conflict:
             self._place(heard, last is None)
         self._first_sites = self._first_sites or self.sites
 
+    def _name(self, seat: int) -> str:
+        return seat_name(seat, self._formation.shards, self._formation.epoch)
+
     def _has_seat(self, folder: NodeReport.Folder) -> bool:
-        return folder.shard < self._shards and folder.replica < self._replicas
+        epoch, shards, replicas = self._formation
+        return folder.epoch == epoch and folder.shard < shards and folder.replica < replicas
 
     def _folder_without_a_seat(self) -> InvalidArgument | None:
         """A head that has lost its disk has forgotten its options too."""
-        for report in (heard.report for heard in self._up()):
+        epoch, shards, replicas = self._formation
+        for report in (heard.report for heard in self.up()):
             for folder in report.folders:
-                if not self._has_seat(folder):
+                if not self._has_seat(folder) and (folder.epoch == epoch or folder.has_rows):
                     return InvalidArgument(
-                        f"{report.host} has a folder {shard_name(folder.shard, folder.replica)}, which "
-                        f"--shards {self._shards} --replicas {self._replicas} has no use for: "
+                        f"{report.host} has a folder {name_of(folder)}, which "
+                        f"--shards {shards} --replicas {replicas} has no use for: "
                         "give the numbers that the cluster had, or remove the folder"
                     )
         return None
@@ -120,13 +157,24 @@ class Attendance:
     def _is_up(self, heard: Heard) -> bool:
         return self._clock.monotonic() - heard.at < SILENT_SECONDS
 
-    def _up(self) -> list[Heard]:
+    def up(self) -> list[Heard]:
         return list(filter(self._is_up, self._heard.values()))
+
+    def has_heard_since(self, moment: float) -> bool:
+        """Whether every node has reported since, or is no longer up: it may have been stopped just before."""
+        return all(heard.at >= moment for heard in self.up())
 
     def has_heard_all(self) -> bool:
         """Whether every node that is up has had the time to report since the head started."""
         all_came = self.sites and all(site.identity in self._heard for site in self.sites)
         return bool(all_came) or self._clock.monotonic() - self._began >= SILENT_SECONDS
+
+    def _all_have_come(self) -> bool:
+        up = self.up()
+        held = {seat for heard in up for seat in heard.held}
+        # Where some folders are there and some are not, one more node may be about to report.
+        is_clear = len(held) in (0, self._formation.seats) or self.has_heard_all()
+        return len(up) >= self.nodes and is_clear
 
     def _is_spare(self, site: Site) -> bool:
         """Whether it has no shard, and was up beside a shard's node at its address: it is no successor."""
@@ -135,18 +183,30 @@ class Attendance:
         known = any(each.identity == site.identity for each in self.sites)
         return not known and any(heard and heard.at > since for heard in beside)
 
-    def reports(self) -> list[NodeReport]:
-        """The last of every node that was heard."""
-        return [heard.report for heard in self._heard.values()]
+    def last_of(self, identity: str) -> Heard | None:
+        return self._heard.get(identity)
+
+    def process_on(self, identity: str, epoch: int, seat: int) -> NodeReport.Process:
+        """As the node last reported it; empty if it did not."""
+        processes = self._heard[identity].report.processes if identity in self._heard else ()
+        found = (each for each in processes if (each.post.epoch, each.post.seat) == (epoch, seat))
+        return next(found, NodeReport.Process())
+
+    def silence_of(self, identity: str) -> float:
+        """In seconds, as far as this head knows."""
+        last = self._heard.get(identity)
+        return self._clock.monotonic() - (last.at if last else self._began)
 
     def obstacles(self) -> dict[int, str]:
         """For each seat whose replica has not started, why; nothing if it is only a matter of time."""
-        unplaced = range(len(self.sites), self._shards * self._replicas)
-        found = dict.fromkeys(unplaced, f"the new replicas are waiting for all {self._nodes} nodes")
-        given = {heard.report.identity: self.seats_of(heard.report.identity) for heard in self._up()}
+        unplaced = range(len(self.sites), self._formation.seats)
+        found = dict.fromkeys(unplaced, f"the new replicas are waiting for all {self.nodes} nodes")
+        given = {heard.report.identity: self.seats_of(heard.report.identity) for heard in self.up()}
         for seat, site in enumerate(self.sites):
             if seat not in given.get(site.identity, ()):
-                found[seat] = str(self.conflict or waiting_for_its_node(seat_name(seat, self._shards)))
-            elif seat not in (report := self._heard[site.identity].report).started:
-                found[seat] = report.problems.get(seat, "")
+                found[seat] = str(self.conflict or waiting_for_its_node(plain_name(self._name(seat))))
+            elif not (process := self._heard[site.identity].processes.get(seat)):
+                found[seat] = ""
+            elif not process.has_started:
+                found[seat] = process.problem
         return found

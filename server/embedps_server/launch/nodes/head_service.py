@@ -1,28 +1,33 @@
 """The head's join port, which the coordinator's process serves."""
 
-import logging
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from embedps._core.clock import Clock
 from embedps._core.errors import Error, InvalidArgument, Unavailable
 from embedps.v1 import nodes_pb2
+from embedps.v1.admin_pb2 import NodeList
 from embedps.v1.nodes_pb2 import NodeOrders, NodeReport
-from embedps_server.config import Listener, Security, ShardAddress
-from embedps_server.launch.nodes.attendance import Attendance
+from embedps_server.config import Listener, Security
+from embedps_server.coordinator.catalog import read_catalog
+from embedps_server.launch.advice import Advice, advise
+from embedps_server.launch.nodes.draining import node_list
 from embedps_server.launch.nodes.orders import plan_of
-from embedps_server.launch.nodes.replica_roster import ReplicaRoster
-from embedps_server.launch.nodes.roster import Roster
-from embedps_server.launch.settings import ClusterSettings, NodeSettings
-from embedps_server.launch.sites import Site, recall_placement, remember_sites, shard_addresses
+from embedps_server.launch.nodes.planner import Planner
+from embedps_server.launch.placement import Placement, placement_at_start
+from embedps_server.launch.placement_file import PlacementFile, recall_placement
+from embedps_server.launch.polling import Polling
+from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
+from embedps_server.layout import Layout, layout_of
 from embedps_server.machine.addresses import join_address
+from embedps_server.machine.disk import Disk
 from embedps_server.rpc.hosting import Host
 
 if TYPE_CHECKING:
     from embedps_server.coordinator.server import CoordinatorServer
-
-log = logging.getLogger("embedps")
 
 _NO_STANDBYS = "this head keeps the catalog in a file, and has no standbys"
 
@@ -37,23 +42,30 @@ class HeadService:
         self._cluster, self._node, self._leave = cluster, node, leave
         # Set once it serves.
         self.coordinator: CoordinatorServer | None = None
-        # Guards the plan and the roster, and orders what the coordinator is told.
+        # Guards the plan and the planner.
         self._lock = threading.Lock()
-        self._plan = plan_of(cluster, node)
-        self._roster = self._roster_from(cluster, *recall_placement(node.data_dir))
-        self._remembered: Sequence[Site] = self._roster.sites
-        self._write_failure = ""
+        self._plan, self._file = plan_of(cluster, node), PlacementFile(node.data_dir)
+        self._planner = Planner(cluster, self.recalled(), self, Clock())
+        # What the catalog said before there was a coordinator to ask.
+        self._first_layout = self._read_layout()
+        # Why the last step could not store the placement.
+        self._unstored = ""
+        self._step()
         self._host = Host(Listener(node.host, cluster.join_port), Security(join_token))
         self._host.start([(nodes_pb2.DESCRIPTOR.services_by_name["Head"], self)])
+        self._polling = Polling(self._step)
 
-    def _roster_from(self, cluster: ClusterSettings, sites: Sequence[Site], shards: int) -> Attendance:
-        before = sites[: cluster.seats] if shards == cluster.shards else []
-        if cluster.replicas == 1:
-            return Roster(cluster.shards, cluster.nodes, before, Clock())
-        return ReplicaRoster(cluster, before, self, Clock())
+    def recalled(self) -> Placement:
+        """What a head would start with now."""
+        cluster = self._cluster
+        return placement_at_start(recall_placement(self._node.data_dir), cluster.shards, cluster.replicas)
+
+    def _read_layout(self) -> Layout | None:
+        catalog = read_catalog(Disk(), Path(self._node.data_dir, COORDINATOR))
+        return layout_of(catalog) if catalog else None
 
     def is_sure(self) -> bool:
-        return True
+        return self.coordinator is not None
 
     def cluster_id(self) -> int:
         return self.coordinator.cluster_id() if self.coordinator else 0
@@ -67,6 +79,26 @@ class HeadService:
     def all_in_step(self) -> bool:
         return self.coordinator is not None and self.coordinator.all_in_step()
 
+    def _step(self) -> None:
+        coordinator, advice = self.coordinator, Advice()
+        layout = coordinator.layout() if coordinator else self._first_layout
+        with self._lock:
+            planner = self._planner
+            if layout:
+                advice = planner.follow(layout)
+            else:
+                planner.do_without_catalog()
+            placement, is_confused = planner.placement, planner.confusion is not None
+        self._unstored = self._store(placement)
+        if coordinator and is_confused:
+            coordinator.relocate((), placement.present.formation.epoch)
+        elif coordinator:
+            advise(coordinator, self._cluster.port, placement, advice, self._unstored)
+
+    def _store(self, placement: Placement) -> str:
+        """Returns why it could not, if so."""
+        return self._file.remember(placement) if placement.present.places else ""
+
     def Report(self, report: NodeReport, _context: Any) -> NodeOrders:
         if not (report.identity and report.host and report.start):
             raise InvalidArgument("a node's report needs an identity, a host and a start")
@@ -74,10 +106,11 @@ class HeadService:
             raise InvalidArgument(
                 f"TLS must be on for all nodes or none; {report.host} differs from the head"
             )
-        if report.settings.shards != self._cluster.shards:
-            del report.given[:]
+        if report.ports and min(report.ports) <= self._cluster.port:
+            raise InvalidArgument(f"--ports must come after the coordinator's, which is {self._cluster.port}")
         if report.settings != self._plan.settings:
-            del report.started[:]
+            for process in report.processes:
+                process.has_started = False
         if self._cluster.durability == "none":
             # The rows are in memory, so an empty folder says nothing.
             del report.empty[:]
@@ -85,27 +118,12 @@ class HeadService:
             return self._orders_for(report)
 
     def _orders_for(self, report: NodeReport) -> NodeOrders:
-        roster = self._roster
-        if roster.is_copy(report):
+        if self._planner.roster.is_copy(report):
             return NodeOrders(is_copy=True)
-        roster.hear(report)
-        if not roster.sites:
+        if (orders := self._planner.hear(report)) is None:
             return NodeOrders()
-        self._remember()
-        self._relocate()
-        return NodeOrders(
-            settings=self._plan.settings,
-            seats=roster.seats_of(report.identity),
-            neighbours=roster.neighbours_of(report.identity),
-            outdated=roster.outdated_on(report.identity),
-            discarded=roster.discarded_on(report.identity),
-        )
-
-    def _relocate(self) -> None:
-        if self.coordinator:
-            # With more seats than it knows of, this coordinator is about to be restarted.
-            sites = self._roster.sites[: self._cluster.seats]
-            self.coordinator.relocate(shard_addresses(sites, self._cluster))
+        orders.settings.CopyFrom(self._plan.settings)
+        return orders
 
     def StandBy(self, request: nodes_pb2.StandByRequest, _context: Any) -> nodes_pb2.StandByReply:
         raise Unavailable(_NO_STANDBYS)
@@ -113,29 +131,24 @@ class HeadService:
     def Dismiss(self, request: nodes_pb2.DismissRequest, context: Any) -> nodes_pb2.DismissReply:
         raise Unavailable(_NO_STANDBYS)
 
-    def _remember(self) -> None:
-        try:
-            if self._remembered != self._roster.sites:
-                remember_sites(self._node.data_dir, self._roster.sites, self._cluster.shards)
-                self._remembered = self._roster.sites
-        except OSError as error:
-            if str(error) != self._write_failure:
-                log.warning("cannot note where the shards run: %s", error)
-            self._write_failure = str(error)
+    @property
+    def placement(self) -> Placement:
+        return self._planner.placement
 
-    def addresses(self) -> tuple[ShardAddress, ...]:
-        """By seat, or none while a new cluster waits for its nodes."""
-        with self._lock:
-            return shard_addresses(self._roster.sites, self._cluster) if self._roster.sites else ()
+    def first_placement(self) -> Placement | None:
+        """For the coordinator to start with. None while a new cluster waits for its nodes."""
+        return self.placement if self.placement.present.places else None
 
     def refusal(self) -> Error | None:
         """Why the cluster cannot start as it was asked to."""
         with self._lock:
-            return None if self._roster.sites else self._roster.conflict
+            roster = self._planner.roster
+            return self._planner.confusion or (None if roster.sites else roster.conflict)
 
     def obstacles(self) -> dict[int, str] | None:
         with self._lock:
-            return self._roster.obstacles() if self._roster.sites else None
+            roster = self._planner.roster
+            return roster.obstacles() if roster.sites else None
 
     def knows_who_is_in_charge(self) -> bool:
         return True
@@ -148,15 +161,51 @@ class HeadService:
         """The join ports where there may be one."""
         return []
 
-    def nodes(self) -> dict[str, list[int]] | None:
-        """By the address of each node's own service, its seats. None until they have had time to report."""
+    def nodes(self) -> dict[str, list[str]] | None:
+        """By the address of each node's own service, its present replicas. None until they have reported."""
         with self._lock:
-            if not self._roster.has_heard_all():
+            planner, roster = self._planner, self._planner.roster
+            if not (roster.has_heard_all() and planner.knows_who_is_up()):
                 return None
+            name_of = planner.placement.present.name_of
+            heard = filter(None, (roster.last_of(node.site.identity) for node in planner.placement.nodes))
             return {
-                join_address(report.host, report.port): self._roster.seats_of(report.identity)
-                for report in self._roster.reports()
+                join_address(each.site.host, each.report.port): [
+                    *map(name_of, roster.seats_of(each.site.identity))
+                ]
+                for each in heard
             }
 
+    def hear_again(self) -> None:
+        """So that an operator's change goes by the nodes that are up now."""
+        began = time.monotonic()
+        while True:
+            with self._lock:
+                if self._planner.roster.has_heard_since(began):
+                    return
+            time.sleep(0.05)
+
+    def manage(self, change: Callable[[Planner], None] | None = None) -> NodeList:
+        """Makes an operator's change to the nodes, and returns them once that is stored."""
+        self.catch_up()
+        while self.nodes() is None:
+            time.sleep(0.05)
+        if change:
+            with self._lock:
+                change(self._planner)
+            if not self._polling.catch_up() or self._unstored:
+                raise Unavailable(
+                    f"it is begun, but a restart would forget it: {self._unstored or 'it is not stored yet'}"
+                )
+        with self._lock:
+            return node_list(self._planner)
+
+    def catch_up(self) -> None:
+        """With a scaling that has only just returned."""
+        self._polling.catch_up()
+
     def stop(self) -> None:
+        if self.is_sure():
+            self.catch_up()
+        self._polling.stop()
         self._host.stop()

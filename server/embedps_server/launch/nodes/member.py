@@ -4,7 +4,7 @@ import contextlib
 import logging
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,56 +14,49 @@ from embedps.v1 import admin_pb2, nodes_pb2
 from embedps.v1.nodes_pb2 import NodeOrders, NodeReport
 from embedps_server.config import Listener, Security
 from embedps_server.launch import named_actors
-from embedps_server.launch.actors import ShardActor
+from embedps_server.launch.crew import Crew
 from embedps_server.launch.nodes.heads import Heads
 from embedps_server.launch.nodes.identity import identity_of, new_identity
-from embedps_server.launch.nodes.orders import cluster_of, keep_orders, kept_orders
+from embedps_server.launch.nodes.orders import cluster_of, keep_orders, kept_orders, post_from
 from embedps_server.launch.nodes.standby import Standby
-from embedps_server.launch.settings import COORDINATOR, NodeSettings, seat_name, shard_name
-from embedps_server.launch.shard_actors import ShardActors
+from embedps_server.launch.polling import Polling
+from embedps_server.launch.posts import parse_name, plain_name
+from embedps_server.launch.settings import COORDINATOR, LaunchSettings
+from embedps_server.launch.shard_actors import read_logs, restart_actor
 from embedps_server.launch.shard_folders import (
     discard,
+    empty_the_bin,
     end_lives,
+    folder_reports,
     is_empty,
     mark_outdated,
-    replica_folders,
-    report_of,
+    name_of,
 )
 from embedps_server.machine.addresses import join_address, split_address
 from embedps_server.rpc.hosting import Host, after_reply
 
 log = logging.getLogger("embedps")
 
-# A replica whose seat has gone to another node gets no time for a snapshot: its folder goes too.
-_DROP_SECONDS = 1.0
 # As long as psctl down waits for the other nodes' snapshots.
 _DISMISSAL_SECONDS = 600.0
 
 
-def _names(orders: NodeOrders) -> dict[str, int]:
-    return {seat_name(seat, orders.settings.shards): seat for seat in orders.seats}
-
-
 class Member:
     def __init__(
-        self,
-        node: NodeSettings,
-        heads: Sequence[str],
-        join_token: str,
-        warn: Callable[[str], None],
-        leave: Callable[[], None],
+        self, launch: LaunchSettings, warn: Callable[[str], None], leave: Callable[[], None]
     ) -> None:
         """`leave` ends the node, after `psctl down`."""
+        node, heads, join_token = launch.node, launch.heads, launch.join_token
         self._node, self._named_heads, self._leave = node, heads, leave
         self._kept = kept_orders(node.data_dir)
         self._heads = Heads(heads, self._kept.coordinators, join_token)
         self._standby = Standby(node, join_token, warn)
-        self._actors = ShardActors(node.logs, ())
+        self._crew = Crew(node.logs)
         # Guards the orders, and is held while actors are started or stopped for them.
         self._lock = threading.Lock()
         self._orders = NodeOrders()
         self._dismissed = False
-        self._has_joined = False
+        self._has_joined = self._is_removed = False
         self._complaint = ""
         host = Host(Listener(node.host, 0), Security(join_token))
         host.start([(nodes_pb2.DESCRIPTOR.services_by_name["Node"], self)])
@@ -76,12 +69,16 @@ class Member:
             tls=node.cert_file is not None,
             port=host.port,
             zone=node.zone,
+            ports=node.ports,
+            http_port=launch.http_port or 0,
         )
+        # A large folder takes longer to delete than a node may be silent.
+        Polling(lambda: empty_the_bin(node.data_dir))
 
     def actor_names(self) -> list[str] | None:
         """Those that should be serving. None until the head has said which."""
-        orders = self._orders
-        return [*_names(orders), *[COORDINATOR] * self._standby.runs] if orders.HasField("settings") else None
+        present = [name for name, post in self._crew.posts.items() if not post.is_coming]
+        return [*present, *[COORDINATOR] * self._standby.runs] if self._orders.HasField("settings") else None
 
     def coordinators(self) -> list[str]:
         """Where they may serve clients, as host:port. Empty until the head has given orders."""
@@ -103,7 +100,11 @@ class Member:
             log.warning("this data folder is a copy of one that is in use: going on as a new node")
             end_lives(self._node.data_dir)
             self._report.identity = new_identity(self._node.data_dir)
-        if orders.HasField("settings"):
+        if orders.is_removed and not self._is_removed:
+            log.warning("this node has been removed from the cluster, and can be stopped")
+        self._is_removed = orders.is_removed
+        # One that may have been deposed knows of no scaling since, and would end its replicas.
+        if orders.HasField("settings") and not (orders.in_doubt and self._orders.HasField("settings")):
             self._keep(orders)
             self._obey(orders)
             self._standby.obey(orders)
@@ -138,68 +139,63 @@ class Member:
                 log.warning("cannot keep the orders, so a restart may need the head: %s", error)
 
     def _fresh_report(self) -> NodeReport:
-        report, seats, data_dir = self._report, self._orders.seats, self._node.data_dir
-        folders = replica_folders(data_dir)
+        report, data_dir = self._report, self._node.data_dir
         del report.folders[:]
-        report.folders.extend(report_of(data_dir, index, replica) for index, replica in folders)
-        report.given[:] = seats
-        held = {index for index, replica in folders if replica == 0}
-        held.update(seat for seat in seats if seat < self._orders.settings.shards)
-        report.empty[:] = [index for index in sorted(held) if is_empty(data_dir, index)]
-        starting = {name: seat for name, seat in _names(self._orders).items() if seat not in report.started}
+        report.folders.extend(folder_reports(data_dir))
+        names = {*map(name_of, report.folders), *self._crew.posts}
+        report.empty[:] = [name for name in sorted(names) if is_empty(Path(data_dir, name))]
+        starting = {post_from(each.post).name: each for each in report.processes if not each.has_started}
         for name, state in named_actors.ask_all(starting, "state", 0.2).items():
-            if state.serving:
-                report.started.append(starting[name])
-            report.problems[starting[name]] = str(state.problem or "")
+            starting[name].has_started, starting[name].problem = state.serving, str(state.problem or "")
         return report
 
     def _obey(self, orders: NodeOrders) -> None:
         with self._lock:
             was, report = self._orders, self._report
-            if self._dismissed or (orders.settings, orders.seats) == (was.settings, was.seats):
+            if self._dismissed or (orders.settings, orders.posts) == (was.settings, was.posts):
                 return
-            staying = set(was.seats) & set(orders.seats) if orders.settings == was.settings else set()
-            # Only with several replicas does the budget leave room for one more.
-            if orders.settings.replicas == 1 and orders.neighbours > was.neighbours:
-                staying.clear()
-            if leaving := [name for name, seat in _names(was).items() if seat not in staying]:
-                log.info("stopping %s: the head has other orders", ", ".join(leaving))
-                are_lost = orders.settings == was.settings and was.settings.replicas > 1
-                named_actors.remove(leaving, _DROP_SECONDS if are_lost else None)
-            report.started[:] = sorted(staying.intersection(report.started))
-            report.problems.clear()
+            if orders.settings != was.settings and self._crew.posts:
+                log.info("stopping %s: the head has other orders", ", ".join(self._crew.posts))
+                self._crew.stop_all()
+            posts = [*map(post_from, orders.posts)]
+            self._crew.keep_only(posts)
+            started = {post_from(each.post) for each in report.processes if each.has_started}
+            started.intersection_update(self._crew.posts.values())
+            del report.processes[:]
+            for message, post in zip(orders.posts, posts, strict=True):
+                report.processes.add(post=message, has_started=post in started)
             report.settings.CopyFrom(orders.settings)
             budget = self._node.memory_budget or orders.settings.memory_budget or None
-            cluster, node = cluster_of(orders), replace(self._node, memory_budget=budget)
-            for name, seat in _names(orders).items():
-                if seat not in staying:
-                    named_actors.create(ShardActor, name, cluster, node, seat, orders.neighbours)
-            self._orders, self._actors = orders, ShardActors(node.logs, _names(orders))
+            self._crew.start(cluster_of(orders), replace(self._node, memory_budget=budget), posts)
+            self._orders = orders
 
     def _clear_folders(self, orders: NodeOrders) -> None:
         """The head asks again for as long as a folder is reported."""
-        for index in orders.outdated:
+        data_dir = self._node.data_dir
+        for name in filter(parse_name, orders.outdated):
             with contextlib.suppress(OSError):
-                mark_outdated(self._node.data_dir, index)
-                log.warning("%s runs on another node: its folder here is outdated", shard_name(index))
-        for seat in set(orders.discarded).difference(self._orders.seats):
+                mark_outdated(Path(data_dir, name))
+                log.warning("%s runs on another node: its folder here is outdated", name)
+        for name in set(filter(parse_name, orders.discarded)).difference(self._crew.posts):
             with contextlib.suppress(OSError):
-                discard(Path(self._node.data_dir, name := seat_name(seat, orders.settings.shards)))
-                log.info("%s is in step on another node: deleted its folder here", name)
+                discard(Path(data_dir, name))
 
     def ReadLogs(self, request: admin_pb2.ReadLogsRequest, _context: Any) -> admin_pb2.ReadLogsReply:
-        return admin_pb2.ReadLogsReply(logs=self._actors.read_logs(request))
+        own = {*map(plain_name, self._crew.posts)}
+        return admin_pb2.ReadLogsReply(logs=read_logs(self._node.logs, own, request))
 
     def RestartShard(
-        self, request: admin_pb2.RestartShardRequest, context: Any
+        self, request: nodes_pb2.RestartReplicaRequest, context: Any
     ) -> admin_pb2.RestartShardReply:
-        return admin_pb2.RestartShardReply(pid=self._actors.restart(request, context))
+        if request.name not in self._crew.posts:
+            raise Unavailable(f"{request.name[:80]} is not running")
+        return admin_pb2.RestartShardReply(pid=restart_actor(request.name, request.force, context))
 
     def Shutdown(self, _request: admin_pb2.ShutdownRequest, context: Any) -> admin_pb2.ShutdownReply:
         log.info("stopping this node: an operator asked for it")
         with self._lock:
             self._dismissed = True
-            reply = admin_pb2.ShutdownReply(killed_replicas=self._actors.stop())
+            reply = admin_pb2.ShutdownReply(killed_replicas=self._crew.stop_all())
         # A coordinator here may be the one that psctl is waiting for.
         if not named_actors.ask_all([COORDINATOR], "knows_who_is_in_charge").get(COORDINATOR):
             after_reply(context, self._leave)

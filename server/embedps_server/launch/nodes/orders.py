@@ -1,6 +1,7 @@
 """The head's settings as they travel to its nodes, and the copy that a node keeps of them."""
 
 import contextlib
+from dataclasses import fields
 from pathlib import Path
 from typing import cast
 
@@ -8,8 +9,11 @@ from google.protobuf import json_format
 
 from embedps._core.errors import InvalidArgument
 from embedps._core.files import drafted
+from embedps.v1 import nodes_pb2
 from embedps.v1.nodes_pb2 import NodeOrders, Plan
 from embedps_server.config import Durability
+from embedps_server.launch.placement import Placement, check_has_had
+from embedps_server.launch.posts import Post
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
 
 _FILE = "orders.json"
@@ -17,8 +21,6 @@ _FILE = "orders.json"
 
 def plan_of(cluster: ClusterSettings, node: NodeSettings) -> Plan:
     settings = NodeOrders.Settings(
-        shards=cluster.shards,
-        replicas=cluster.replicas,
         port=cluster.port,
         metrics_port=cluster.metrics_port or 0,
         socket_port=cluster.socket_port or 0,
@@ -37,6 +39,8 @@ def plan_of(cluster: ClusterSettings, node: NodeSettings) -> Plan:
         nodes=cluster.nodes,
         min_replicas=cluster.min_replicas,
         repair_after=cluster.repair_after,
+        shards=cluster.shards,
+        replicas=cluster.replicas,
     )
     return Plan(settings=settings, standby=standby)
 
@@ -44,7 +48,7 @@ def plan_of(cluster: ClusterSettings, node: NodeSettings) -> Plan:
 def cluster_of(orders: NodeOrders | Plan) -> ClusterSettings:
     settings, standby = orders.settings, orders.standby
     return ClusterSettings(
-        settings.shards,
+        standby.shards,
         settings.port,
         settings.checkpoint_dir,
         cast(Durability, settings.durability),
@@ -53,18 +57,25 @@ def cluster_of(orders: NodeOrders | Plan) -> ClusterSettings:
         join_port=standby.join_port,
         socket_port=settings.socket_port or None,
         read_token_digest=settings.read_token_digest,
-        replicas=settings.replicas,
+        replicas=standby.replicas,
         min_replicas=standby.min_replicas or 1,
         repair_after=standby.repair_after,
         catalog=standby.catalog or None,
     )
 
 
-def check_follows(plan: Plan, former: Plan) -> None:
+def post_from(message: nodes_pb2.Post) -> Post:
+    return Post(**{field.name: getattr(message, field.name) for field in fields(Post)})
+
+
+def check_follows(plan: Plan, former: Plan, placement: Placement) -> None:
     """Raises if a cluster cannot change from the one to the other."""
     new, old, where = plan.settings, former.settings, f"the cluster in {former.standby.catalog}"
-    if new.shards != old.shards or new.replicas < old.replicas:
-        raise InvalidArgument(f"{where} needs --shards {old.shards} and --replicas {old.replicas} or more")
+    asked, had = plan.standby, former.standby
+    if placement.sizes:
+        check_has_had(placement.sizes, placement.present.size, asked.shards, asked.replicas)
+    elif asked.shards != had.shards or asked.replicas < had.replicas:
+        raise InvalidArgument(f"{where} needs --shards {had.shards} and --replicas {had.replicas} or more")
     if (new.durability == "none") != (old.durability == "none"):
         raise InvalidArgument(f'{where} has durability "{old.durability}", not "{new.durability}"')
 

@@ -1,4 +1,4 @@
-"""Which node runs which replica, when a shard has several. It does no I/O.
+"""Which node runs which replica, once a shard has had several. It does no I/O.
 
 A replica heals from its primary, so a seat stays with its node whatever folder that has, unless another
 node has one that the shard needs. Otherwise it goes to another only while its node is away.
@@ -11,15 +11,13 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from embedps._core.clock import Clock
-from embedps_server.launch.nodes.attendance import SILENT_SECONDS, Attendance, Heard
+from embedps_server.launch.nodes.attendance import AWAY_SECONDS, Attendance, Heard
 from embedps_server.launch.nodes.spreading import Seating
-from embedps_server.launch.settings import ClusterSettings
+from embedps_server.launch.shard_folders import is_ours
 from embedps_server.launch.sites import Site
+from embedps_server.layout import Formation
 
 log = logging.getLogger("embedps")
-
-# Long enough for a node to find a coordinator that has just taken charge.
-AWAY_SECONDS = 2 * SILENT_SECONDS
 
 
 class Replication(Protocol):
@@ -47,38 +45,45 @@ class _Claim(enum.IntEnum):
 
 class ReplicaRoster(Attendance):
     def __init__(
-        self, cluster: ClusterSettings, before: Sequence[Site], replication: Replication, clock: Clock
+        self,
+        formation: Formation,
+        nodes: int,
+        before: Sequence[Site],
+        clock: Clock,
+        replication: Replication,
+        repair_after: float,
     ) -> None:
-        super().__init__(cluster.shards, cluster.replicas, cluster.nodes, before, clock)
-        self._cluster, self._replication = cluster, replication
+        super().__init__(formation, nodes, before, clock)
+        self._replication, self._repair_after = replication, repair_after
         # How many seats a node has the memory for: its share once another node is lost.
-        self._room = min(cluster.shards, math.ceil(cluster.seats / (cluster.nodes - 1)))
+        others = max(nodes - 1, len({site.identity for site in before}) - 1, 1)
+        share = min(formation.shards, math.ceil(formation.seats / others))
+        self._room = share if formation.replicas > 1 else 0
         # By identity, the seat that the node is being filled for.
         self._repairs: dict[str, int] = {}
 
     def _place(self, reporter: Heard, is_new: bool) -> None:
-        up = {heard.report.identity: heard for heard in self._up()}
+        up = {heard.report.identity: heard for heard in self.up()}
         sites = [up[site.identity].site if site.identity in up else site for site in self.sites]
-        seating = Seating(self._shards, self._replicas, sites)
+        seating = Seating(self._formation, sites)
         if self._replication.is_sure():
             can_do_without = self._replication.can_do_without
             self._repairs = {node: seat for node, seat in self._repairs.items() if can_do_without(seat)}
             for seat in range(len(sites)):
-                self._reconsider(seating, seat, up)
+                if seat != self.moving:
+                    self._reconsider(seating, seat, up)
         # Seats that there are come first: a new one could take the node that has another's folder.
         is_settled = not sites or (
-            self.has_heard_all() and all(each.identity in up for each in seating.sites.values())
+            not self.is_scaling
+            and self.has_heard_all()
+            and all(each.identity in up for each in seating.sites.values())
         )
-        if len(sites) < self._cluster.seats and is_settled and self._all_have_come(list(up.values())):
-            running = {heard.site: heard.held.intersection(heard.report.given) for heard in up.values()}
-            seating.fill([running, {heard.site: heard.held for heard in up.values()}], list(running))
+        if len(sites) < self._formation.seats and is_settled and self._all_have_come():
+            running = {heard.site: heard.processes.keys() for heard in up.values()}
+            takers = [site for site in running if site.identity not in self.closed]
+            if seating.can_fill(takers):
+                seating.fill([running, {heard.site: heard.held for heard in up.values()}], takers)
         self.sites = [seating.sites[seat] for seat in range(len(seating.sites))]
-
-    def _all_have_come(self, up: Sequence[Heard]) -> bool:
-        held = {seat for heard in up for seat in heard.held}
-        # Where some folders are there and some are not, one more node may be about to report.
-        is_clear = len(held) in (0, self._cluster.seats) or self.has_heard_all()
-        return len(up) >= self._nodes and is_clear
 
     def _claim(self, heard: Heard | None, seat: int) -> _Claim:
         folder = heard.folders.get(seat) if heard else None
@@ -96,8 +101,7 @@ class ReplicaRoster(Attendance):
 
     def _reconsider(self, seating: Seating, seat: int, up: dict[str, Heard]) -> None:
         site = seating.sites[seat]
-        last = self._heard.get(site.identity)
-        seconds = self._clock.monotonic() - (last.at if last else self._began)
+        seconds = self.silence_of(site.identity)
         if site.identity not in up and seconds < AWAY_SECONDS:
             return
         others = [heard for heard in up.values() if heard.site != site and seating.may_take(seat, heard.site)]
@@ -109,14 +113,16 @@ class ReplicaRoster(Attendance):
         if best and self._claim(best, seat) > self._claim(up.get(site.identity), seat):
             self._move(seating, seat, best.site, "the node there has its rows")
         elif site.identity not in up:
-            self._replace(seating, seat, seconds, others)
+            self._replace(
+                seating, seat, seconds, [each for each in others if each.site.identity not in self.closed]
+            )
 
     def _replace(self, seating: Seating, seat: int, seconds: float, up: Sequence[Heard]) -> None:
         if heir := next(
             (heard.site for heard in up if self._succeeds(heard.site, seating.sites[seat])), None
         ):
             self._move(seating, seat, heir, "a new node has the address of its last")
-        elif seconds >= self._cluster.repair_after and self._replication.can_do_without(seat):
+        elif seconds >= self._repair_after and self._replication.can_do_without(seat):
             roomy = (heard.site for heard in up if seating.load[heard.report.identity] < self._room)
             idle = [site for site in seating.furthest(seat, roomy) if site.identity not in self._repairs]
             if site := min(idle, key=lambda site: (seating.load[site.identity], site), default=None):
@@ -129,7 +135,7 @@ class ReplicaRoster(Attendance):
         return site.host == away.host and not is_known and not self._is_spare(site)
 
     def _move(self, seating: Seating, seat: int, site: Site, cause: str) -> None:
-        name, former = self._cluster.name_of(seat), seating.sites[seat].host
+        name, former = self._name(seat), seating.sites[seat].host
         log.warning("%s moves from %s to %s: %s", name, former, site.host, cause)
         seating.give(seat, site)
 
@@ -143,14 +149,12 @@ class ReplicaRoster(Attendance):
     def discarded_on(self, identity: str) -> list[int]:
         """Never a folder that may be another cluster's."""
         cluster, seats = self._replication.cluster_id(), self.seats_of(identity)
-        ours = [
-            seat for seat, folder in self._heard[identity].folders.items() if 0 != folder.cluster == cluster
-        ]
+        ours = [seat for seat, folder in self._heard[identity].folders.items() if is_ours(folder, cluster)]
         idle = sorted(set(ours).difference(seats))
         return idle if idle and self._replication.is_sure() and self._is_whole() else []
 
     def neighbours_of(self, identity: str) -> int:
-        """With those that it may have to take, since a replica's budget is fixed when it starts."""
+        """With those that it may have to take, for which its tables must have left room."""
         here = self._heard[identity].site
         # A node may have got the address of one that is away, which makes them no neighbours.
         beside = (

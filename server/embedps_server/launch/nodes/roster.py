@@ -7,24 +7,31 @@ from collections.abc import Sequence
 from embedps._core.clock import Clock
 from embedps._core.errors import InvalidArgument
 from embedps_server.launch.nodes.attendance import Attendance, Heard
-from embedps_server.launch.settings import shard_name
 from embedps_server.launch.sites import Folders, Site, assign_sites, shards_that_stay
+from embedps_server.layout import Formation
 
 log = logging.getLogger("embedps")
 
 
 class Roster(Attendance):
-    def __init__(self, shards: int, nodes: int, before: Sequence[Site], clock: Clock) -> None:
-        super().__init__(shards, 1, nodes, before, clock)
+    def __init__(self, formation: Formation, nodes: int, before: Sequence[Site], clock: Clock) -> None:
+        super().__init__(formation, nodes, before, clock)
         # The shards that were given to their sites.
         self._given: set[int] = set()
         # By identity, folders that lay idle while their shard ran elsewhere, until the node has marked them.
         self._outdated: defaultdict[str, set[int]] = defaultdict(set)
 
+    def take_over(self, former: Attendance) -> None:
+        super().take_over(former)
+        self._given = set(shards_that_stay(self._folders(), self.sites))
+
     def _folders(self) -> Folders:
         """Those that a shard may run from. An empty one gives way to one with rows."""
-        held = {heard.site: heard.held - self._outdated[heard.site.identity] for heard in self._up()}
-        empty = {heard.site: set(heard.report.empty) for heard in self._up()}
+        held = {heard.site: heard.held - self._outdated[heard.site.identity] for heard in self.up()}
+        empty = {
+            heard.site: {index for index in heard.held if self._name(index) in heard.report.empty}
+            for heard in self.up()
+        }
         with_rows = {index for site in held for index in held[site] - empty[site]}
         return {site: held[site] - (with_rows & empty[site]) for site in held}
 
@@ -37,25 +44,25 @@ class Roster(Attendance):
         folders = self._folders()
         placed = shards_that_stay(folders, self.sites)
         # Anything else waits for all: a node that is still away may have the folder.
-        all_up = len(folders) >= self._nodes and (not self.sites or self.has_heard_all())
-        if all_up and len(placed) < self._shards:
+        all_up = self._all_have_come() and (not self.sites or self.has_heard_all())
+        if all_up and len(placed) < self._formation.shards:
             takers = {site: held for site, held in folders.items() if held or not self._is_spare(site)}
             try:
-                placed = assign_sites(self._shards, takers, self.sites)
+                placed = assign_sites(self._formation.shards, takers, self.sites)
             except InvalidArgument as conflict:
                 self.conflict = conflict
         if placed:
-            self.sites = [placed.get(index) or self.sites[index] for index in range(self._shards)]
+            self.sites = [placed.get(index) or self.sites[index] for index in range(self._formation.shards)]
             self._given |= set(placed)
         # Only on the word of the shard's own node: by an earlier report, the folder may since have moved.
         self._outdate_others(here, {index for index in folders[here] if placed.get(index) == here})
 
     def _outdate_others(self, site: Site, shards: set[int]) -> None:
-        for heard in self._up():
+        for heard in self.up():
             if (identity := heard.report.identity) != site.identity:
                 for index in sorted((shards & heard.held) - self._outdated[identity]):
                     self._outdated[identity].add(index)
-                    name, other = shard_name(index), heard.report.host
+                    name, other = self._name(index), heard.report.host
                     log.warning("%s runs on %s; its other folder, on %s, is outdated", name, site.host, other)
 
     def outdated_on(self, identity: str) -> list[int]:

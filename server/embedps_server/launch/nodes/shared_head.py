@@ -3,31 +3,35 @@
 The one in charge gives the orders, and keeps the placement in etcd. The others send nodes on to it.
 """
 
+import contextlib
 import logging
-import threading
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from embedps._core.clock import Clock
 from embedps._core.errors import Error, InvalidArgument, Unavailable
 from embedps.v1.nodes_pb2 import (
     DismissReply,
     DismissRequest,
     NodeOrders,
     NodeReport,
-    Placement,
     Plan,
+    SharedPlacement,
     StandByReply,
     StandByRequest,
 )
 from embedps.v1.nodes_pb2_grpc import HeadStub
-from embedps_server.config import ShardAddress
 from embedps_server.launch.nodes.attendance import REPORT_SECONDS, SILENT_SECONDS
 from embedps_server.launch.nodes.calls import call_once
 from embedps_server.launch.nodes.head_service import HeadService
 from embedps_server.launch.nodes.orders import check_follows, cluster_of
+from embedps_server.launch.nodes.planner import Planner
+from embedps_server.launch.placement import Epoch, Placement
+from embedps_server.launch.placement_file import placement_from_json, placement_to_json
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
-from embedps_server.launch.sites import recall_placement, shard_addresses, sites_from_json, sites_to_json
+from embedps_server.layout import Layout
 from embedps_server.machine.addresses import join_address, split_address
 from embedps_server.rpc.hosting import after_reply
 
@@ -36,8 +40,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("embedps")
 
-_POLL_S = 0.05
-_CHECK_S = 2.0
+_CALL_S = 2.0
+_CHECK_S = 1.0
+# Less than it takes another coordinator to take charge.
+_SURE_S = 2.5
 
 
 class SharedHead(HeadService):
@@ -50,80 +56,90 @@ class SharedHead(HeadService):
         is_head: bool,
     ) -> None:
         self._join_token, self._is_head = join_token, is_head
-        # `CoordinatorServer.charge`, once the roster is the one in etcd.
+        # `CoordinatorServer.charge`, once the planner is the one in etcd.
         self._charge = 0
-        # What etcd holds, and when it last answered. None if it did not.
-        self._stored = Placement()
-        self._checked_at: float | None = None
+        # What etcd holds, and when it last did.
+        self._stored: tuple[Plan, Placement] | None = None
+        self._stored_bytes, self._checked_at = b"", -math.inf
         # By host, when a standby last called. The lock guards it.
         self._standbys: dict[str, float] = {}
-        # The last answer of the one in charge.
+        # The last answer of the one in charge, and when to ask it again.
         self._reply: StandByReply | None = None
+        self._next_call = -math.inf
         self._refusal: InvalidArgument | None = None
-        self._stopped = threading.Event()
         super().__init__(cluster, node, join_token, leave)
-        threading.Thread(target=self._run, name="embedps-head", daemon=True).start()
 
-    def _run(self) -> None:
-        # Off the reports' path: a call to an etcd that is away takes seconds to fail.
-        while not self._stopped.wait(_POLL_S):
-            try:
-                if coordinator := self.coordinator:
-                    self._step(coordinator)
-            except Error as error:
-                self._checked_at = None
-                if isinstance(error, InvalidArgument) and str(error) != str(self._refusal):
-                    log.error("%s", error)
-                    self._refusal = error
-                self._stopped.wait(REPORT_SECONDS)
+    def _read_layout(self) -> Layout | None:
+        return None
 
-    def _step(self, coordinator: "CoordinatorServer") -> None:
+    def _step(self) -> None:
+        if (coordinator := self.coordinator) is None:
+            return
         if (charge := coordinator.charge) != self._charge:
             self._charge = 0
-        if not charge:
-            self._stand_by()
-        elif not self._charge:
-            self._take_charge(coordinator, charge)
-        else:
-            coordinator.standbys = [join_address(host, self._cluster.port) for host in self._standby_hosts()]
-            self._store(coordinator)
+        try:
+            if not charge:
+                return self._stand_by()
+            if not self._charge:
+                self._take_charge(coordinator, charge)
+        except InvalidArgument as refusal:
+            self._refusal = refusal
+            raise
+        coordinator.standbys = [join_address(host, self._cluster.port) for host in self._standby_hosts()]
+        super()._step()
 
     def _stand_by(self) -> None:
-        if address := self._join_port_in_charge():
+        if time.monotonic() >= self._next_call and (address := self._join_port_in_charge()):
+            self._next_call = time.monotonic() + REPORT_SECONDS
             request = StandByRequest(host=self._node.advertise, plan=self._plan if self._is_head else None)
-            self._reply = call_once(HeadStub, address, "StandBy", request, self._join_token, _CHECK_S)
-            self._refusal = None
-            self._stopped.wait(REPORT_SECONDS)
+            with contextlib.suppress(Unavailable):
+                reply = call_once(HeadStub, address, "StandBy", request, self._join_token, _CALL_S)
+                if reply.placement:
+                    self._file.remember(placement_from_json(reply.placement))
+                self._reply, self._refusal = reply, None
 
     def _take_charge(self, coordinator: "CoordinatorServer", charge: int) -> None:
-        stored = Placement.FromString(coordinator.read_placement())
-        placement = sites_from_json(stored.sites or "[]")
-        # A catalog that has just moved here has it in the head's data folder. If etcd has lost both, that
-        # may have missed repairs, and the nodes' folders know better.
-        if not stored.sites and coordinator.cluster_id():
-            placement = recall_placement(self._node.data_dir)
-        if self._is_head and stored.sites:
-            check_follows(self._plan, stored.plan)
+        began, raw = time.monotonic(), coordinator.read_placement()
+        stored = SharedPlacement.FromString(raw)
+        if stored.json:
+            placement = placement_from_json(stored.json)
+            if self._is_head:
+                check_follows(self._plan, stored.plan, placement)
+        elif coordinator.cluster_id():
+            # A catalog that has just moved here has it in the head's data folder.
+            placement = self.recalled()
+        else:
+            # If etcd has lost both, that may have missed repairs, and the nodes' folders know better.
+            placement = self.first_placement()
         with self._lock:
             if not self._is_head and stored.HasField("plan"):
                 self._plan = stored.plan
-            self._roster = self._roster_from(cluster_of(self._plan), *placement)
-            self._relocate()
-            self._stored, self._checked_at, self._refusal = stored, time.monotonic(), None
-            self._charge = charge
+            self._planner = Planner(cluster_of(self._plan), placement, self, Clock())
+            if layout := coordinator.layout():
+                self._planner.follow(layout)
+            self._stored, self._stored_bytes, self._checked_at = None, raw, began
+            self._refusal, self._charge = None, charge
 
-    def _store(self, coordinator: "CoordinatorServer") -> None:
-        with self._lock:
-            plan, sites = self._plan, self._roster.sites
-        latest = Placement(plan=plan, sites=sites_to_json(sites, self._cluster.shards) if sites else "")
-        if latest != self._stored:
-            coordinator.write_placement(latest.SerializeToString())
-            self._stored = latest
-        elif self._checked_at is None or time.monotonic() > self._checked_at + _CHECK_S:
-            coordinator.read_placement()
-        else:
-            return
-        self._checked_at = time.monotonic()
+    def _store(self, placement: Placement) -> str:
+        """A data folder's copy tells the next start the numbers of shards and replicas."""
+        assert self.coordinator is not None
+        latest, began = (self._plan, placement), time.monotonic()
+        try:
+            if latest != self._stored:
+                json = placement_to_json(placement) if placement.present.places else ""
+                raw, self._stored = SharedPlacement(plan=latest[0], json=json).SerializeToString(), None
+                self.coordinator.write_placement(raw)
+                self._stored, self._stored_bytes, self._checked_at = latest, raw, began
+            elif began > self._checked_at + _CHECK_S:
+                if self.coordinator.read_placement() != self._stored_bytes:
+                    self._stored = None
+                    raise Unavailable("another coordinator has placed the replicas")
+                self._checked_at = began
+        except Error as error:
+            self._checked_at = -math.inf
+            return str(error)
+        super()._store(placement)
+        return ""
 
     def _standby_hosts(self) -> list[str]:
         with self._lock:
@@ -139,9 +155,12 @@ class SharedHead(HeadService):
     def _leads(self) -> bool:
         return self.coordinator is not None and 0 != self._charge == self.coordinator.charge
 
+    def _has_just_checked(self) -> bool:
+        return time.monotonic() < self._checked_at + _SURE_S
+
     def is_sure(self) -> bool:
-        """Whether this coordinator is still in charge, and knows of every seat."""
-        return self._checked_at is not None and self._plan.settings.replicas == self._cluster.replicas
+        """Whether this coordinator is still in charge, and not about to be restarted for more replicas."""
+        return self._has_just_checked() and self._plan.standby.replicas == self._cluster.replicas
 
     def all_in_step(self) -> bool:
         return self.is_sure() and super().all_in_step()
@@ -153,13 +172,8 @@ class SharedHead(HeadService):
         hosts = [self._node.advertise, *self._recent_standbys()]
         orders.coordinators.extend(join_address(host, self._cluster.join_port) for host in hosts)
         orders.standby.CopyFrom(self._plan.standby)
-        orders.in_doubt = self._checked_at is None
+        orders.in_doubt = not self._has_just_checked()
         return orders
-
-    def _remember(self) -> None:
-        """The head's data folder tells the next `psctl up` the numbers of shards and replicas."""
-        if self._is_head:
-            super()._remember()
 
     def StandBy(self, request: StandByRequest, _context: Any) -> StandByReply:
         with self._lock:
@@ -168,7 +182,10 @@ class SharedHead(HeadService):
             if request.HasField("plan") and request.plan != self._plan:
                 self._adopt(request.plan, request.host)
             self._standbys[request.host] = time.monotonic()
-            return StandByReply(in_step=self.all_in_step() and not self._roster.obstacles())
+            return StandByReply(
+                in_step=self.all_in_step() and not self._planner.roster.obstacles(),
+                placement=SharedPlacement.FromString(self._stored_bytes).json,
+            )
 
     def Dismiss(self, request: DismissRequest, context: Any) -> DismissReply:
         after_reply(context, self._leave)
@@ -177,14 +194,14 @@ class SharedHead(HeadService):
     def _adopt(self, plan: Plan, host: str) -> None:
         if self._is_head:
             raise InvalidArgument(f"this cluster has a head, at {self._node.advertise}, with other options")
-        check_follows(plan, self._plan)
+        check_follows(plan, self._plan, self.placement)
         log.info("the head at %s has other options: passing them on to the nodes", host)
-        self._plan = plan
-        self._roster = self._roster_from(cluster_of(plan), self._roster.sites, self._cluster.shards)
+        self._plan, self._planner = plan, Planner(cluster_of(plan), self.placement, self, Clock())
 
-    def addresses(self) -> tuple[ShardAddress, ...]:
-        """The coordinator cannot wait for them, since it is the one to read them from etcd."""
-        return shard_addresses([], self._cluster)
+    def first_placement(self) -> Placement:
+        """The coordinator cannot wait for the places, since it is the one to read them from etcd."""
+        recalled = self.recalled()
+        return Placement(Epoch(recalled.present.formation), sizes=recalled.sizes)
 
     def refusal(self) -> Error | None:
         return self._refusal or super().refusal()
@@ -200,14 +217,10 @@ class SharedHead(HeadService):
 
     def other_coordinators(self) -> list[str]:
         with self._lock:
-            hosts = {*self._recent_standbys(), *(report.host for report in self._roster.reports())}
+            hosts = {*self._recent_standbys(), *(node.site.host for node in self.placement.nodes)}
         return [join_address(host, self._cluster.join_port) for host in hosts - {self._node.advertise}]
 
-    def nodes(self) -> dict[str, list[int]] | None:
+    def nodes(self) -> dict[str, list[str]] | None:
         if self.coordinator and not self.coordinator.charge:
             raise Unavailable("another coordinator has just taken charge")
         return super().nodes() if self._leads() else None
-
-    def stop(self) -> None:
-        self._stopped.set()
-        super().stop()

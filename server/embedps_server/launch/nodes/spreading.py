@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from embedps_server.launch.sites import Site
+from embedps_server.layout import Formation
 
 
 class Seating:
     """Each seat's node, as far as it has one."""
 
-    def __init__(self, shards: int, replicas: int, sites: Iterable[Site]) -> None:
-        self._shards, self._seats = shards, shards * replicas
+    def __init__(self, formation: Formation, sites: Iterable[Site]) -> None:
+        self._shards, self._seats = formation.shards, formation.seats
         self.sites = dict(enumerate(sites))
         # By identity.
         self.load = Counter(site.identity for site in self.sites.values())
@@ -28,19 +29,36 @@ class Seating:
     def may_take(self, seat: int, site: Site) -> bool:
         return all(other.identity != site.identity for other in self._others(seat))
 
+    def _closeness(self, seat: int, site: Site) -> tuple[int, int]:
+        others = self._others(seat)
+        return sum(each.zone == site.zone != "" for each in others), sum(
+            each.host == site.host for each in others
+        )
+
     def furthest(self, seat: int, nodes: Iterable[Site]) -> list[Site]:
         """Those that may take it, and share a zone, or else a machine, with the fewest of its peers."""
-        others = self._others(seat)
-        shared = {
-            site: (
-                sum(other.zone == site.zone != "" for other in others),
-                sum(other.host == site.host for other in others),
-            )
-            for site in nodes
-            if self.may_take(seat, site)
-        }
+        shared = {site: self._closeness(seat, site) for site in nodes if self.may_take(seat, site)}
         least = min(shared.values(), default=None)
         return [site for site in shared if shared[site] == least]
+
+    def best_for(self, seat: int, nodes: Iterable[Site]) -> Site | None:
+        return min(self.furthest(seat, nodes), key=lambda site: self.load[site.identity], default=None)
+
+    def evening_move(self, nodes: Sequence[Site]) -> tuple[int, Site] | None:
+        """A seat of one of these nodes, and another that has two fewer and is as far from its peers."""
+        for seat, source in sorted(
+            self.sites.items(), key=lambda item: (-self.load[item[1].identity], -item[0])
+        ):
+            emptier = [site for site in nodes if self.load[site.identity] + 1 < self.load[source.identity]]
+            target = self.best_for(seat, emptier) if source in nodes else None
+            if target and self._closeness(seat, target) <= self._closeness(seat, source):
+                return seat, target
+        return None
+
+    def can_fill(self, nodes: Sequence[Site]) -> bool:
+        new = Counter(seat % self._shards for seat in range(self._seats) if seat not in self.sites)
+        firsts = {seat % self._shards: seat for seat in range(self._seats) if seat not in self.sites}
+        return all(sum(self.may_take(firsts[shard], site) for site in nodes) >= new[shard] for shard in new)
 
     def fill(self, holders: Sequence[Mapping[Site, Collection[int]]], nodes: Sequence[Site]) -> list[Site]:
         """Give every seat that has none a node. `holders` say which have a claim, the strongest first."""
@@ -62,7 +80,9 @@ class Seating:
         return [self.sites[seat] for seat in range(self._seats)]
 
     def _least_loaded(self, seat: int, nodes: Sequence[Site]) -> Site:
-        return min(self.furthest(seat, nodes), key=lambda site: self.load[site.identity])
+        site = self.best_for(seat, nodes)
+        assert site is not None
+        return site
 
     def _even_out(self, seat: int, nodes: Sequence[Site]) -> bool:
         site = self._least_loaded(seat, nodes)

@@ -1,6 +1,7 @@
 """psctl join: add this machine to a cluster."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -38,6 +39,9 @@ from embedps_server.launch.settings import (
 )
 from embedps_server.machine import addresses
 
+# They travel in every report.
+_MOST_PORTS = 2000
+
 
 def join(
     head: Annotated[
@@ -73,6 +77,13 @@ def join(
         str,
         typer.Option(metavar="NAME", help="This node's rack or zone. A shard's replicas avoid sharing one."),
     ] = "",
+    ports: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PORT,FIRST-LAST",
+            help="The ports that this node's replicas may have. Default: any after the coordinator's.",
+        ),
+    ] = None,
     etcd_ca: EtcdCa = None,
     etcd_cert: EtcdCert = None,
     etcd_key: EtcdKey = None,
@@ -93,13 +104,25 @@ def join(
     )
     node = with_etcd(node, (etcd_ca, etcd_cert, etcd_key), etcd_user, etcd_password_file)
     launch = LaunchSettings(
-        replace(node, on_loopback=published_on_loopback, zone=zone),
+        replace(node, on_loopback=published_on_loopback, zone=zone, ports=_parse_ports(ports)),
         heads=heads,
         join_token=join_token_from(join_token_file, token),
         http_port=http_port,
         owner=None if detach else os.getpid(),
     )
     run_node(launch)
+
+
+def _parse_ports(text: str | None) -> list[int]:
+    ports: set[int] = set()
+    for part in [] if text is None else split_list(text):
+        match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", part, re.ASCII)
+        if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) <= 65535:
+            raise InvalidArgument(f"--ports takes ports and ranges, such as 7781,7791-7799; got {text!r}")
+        ports.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if len(ports) > _MOST_PORTS:
+        raise InvalidArgument(f"--ports takes up to {_MOST_PORTS:,} ports")
+    return sorted(ports)
 
 
 def _own_ip(heads: list[str], data_dir: Path) -> str:

@@ -46,7 +46,6 @@ from embedps_server.launch.settings import (
     parse_catalog,
     read_token_digest,
 )
-from embedps_server.launch.sites import recall_counts
 from embedps_server.machine import addresses
 
 DEFAULT_SHARDS = 2
@@ -179,9 +178,12 @@ def up(
     node = with_etcd(node, (etcd_ca, etcd_cert, etcd_key), etcd_user, etcd_password_file)
     if catalog is None and (etcd_ca or etcd_user):
         raise InvalidArgument("the options for etcd need --catalog")
-    last_shards, last_replicas = (shards, replicas) if shards and replicas else recall_counts(node.data_dir)
+    from embedps_server.launch.placement_file import recall_placement
+
+    stored = recall_placement(node.data_dir)
+    last_shards, last_replicas = stored.present.size if stored else (DEFAULT_SHARDS, 1)
     cluster = ClusterSettings(
-        shards=shards or last_shards or DEFAULT_SHARDS,
+        shards=shards or last_shards,
         replicas=replicas or last_replicas,
         min_replicas=min_replicas,
         repair_after=repair_after or DEFAULT_REPAIR_SECONDS,
@@ -196,8 +198,9 @@ def up(
         socket_port=socket_port,
         read_token_digest=read_token_digest(read_token(read_token_file, "EMBEDPS_READ_TOKEN"), token),
     )
-    _check_replication(cluster, repair_after)
-    _check_ports(cluster, http_port)
+    _check_replication(cluster, repair_after, is_scaled=bool(stored and stored.sizes))
+    offsets = stored.offsets() if stored and stored.sizes else range(1, 1 + cluster.shards * cluster.replicas)
+    _check_ports(cluster, {0, *offsets}, http_port)
     if (nodes or ray_address) and checkpoint_dir is None:
         printer.note("note: checkpoints need a --checkpoint-dir that every node shares")
     if _ALMOST_A_URI.match(checkpoint_dir or ""):
@@ -207,24 +210,23 @@ def up(
     run_node(LaunchSettings(node, cluster, join_token=join_token, http_port=http_port, owner=owner))
 
 
-def _check_replication(cluster: ClusterSettings, repair_after: float | None) -> None:
+def _check_replication(cluster: ClusterSettings, repair_after: float | None, is_scaled: bool) -> None:
     check_replicas(cluster.replicas, cluster.min_replicas, cluster.durability)
     if cluster.ray_address and (cluster.replicas > 1 or cluster.catalog):
         raise InvalidArgument("--ray-address goes with neither --replicas nor --catalog: use psctl join")
-    if 0 < cluster.nodes < cluster.replicas:
+    if 0 < cluster.nodes < cluster.replicas and not is_scaled:
         raise InvalidArgument(f"{cluster.replicas} replicas need a node each, but --nodes is {cluster.nodes}")
-    if repair_after is not None and not (cluster.nodes and cluster.replicas > 1):
+    if repair_after is not None and not (cluster.nodes and (cluster.replicas > 1 or is_scaled)):
         raise InvalidArgument("--repair-after moves replicas between nodes: it needs --nodes and --replicas")
     if math.isnan(cluster.repair_after):
         raise InvalidArgument("--repair-after takes a number of seconds, or inf for never")
 
 
-def _check_ports(cluster: ClusterSettings, http_port: int | None) -> None:
-    firsts = filter(None, (cluster.port, cluster.metrics_port, cluster.socket_port))
-    ports = [first + offset for first in firsts for offset in range(1 + cluster.seats)]
+def _check_ports(cluster: ClusterSettings, offsets: set[int], http_port: int | None) -> None:
+    ports = [port for offset in offsets for port in cluster.ports_at(offset)]
     ports += filter(None, (cluster.join_port, http_port))
     if max(ports) > 65535 or len(set(ports)) < len(ports):
         raise InvalidArgument(
-            f"--port, --metrics-port and --socket-port each begin a run of {1 + cluster.seats} ports, "
+            f"--port, --metrics-port and --socket-port each begin a run of {1 + max(offsets)} ports, "
             "which must end by 65535 and overlap neither each other nor --join-port or --http-port"
         )

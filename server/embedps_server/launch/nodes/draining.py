@@ -1,0 +1,107 @@
+"""What psctl node and psctl rebalance do to a planner. It does no I/O."""
+
+import logging
+from dataclasses import replace
+
+from embedps._core.errors import DataLoss, InvalidArgument, Unavailable
+from embedps.v1.admin_pb2 import NodeList
+from embedps_server.launch.nodes.membership import (
+    find_node,
+    list_nodes,
+    members,
+    names_of,
+    open_sites,
+    with_node,
+)
+from embedps_server.launch.nodes.planner import Planner
+from embedps_server.launch.nodes.spreading import Seating
+from embedps_server.launch.posts import plain_name
+from embedps_server.launch.sites import Site
+
+log = logging.getLogger("embedps")
+
+_NO_MOVES = 'with durability "none" no replica can move, since it catches up from the journal'
+
+
+def node_list(planner: Planner) -> NodeList:
+    placement, roster, layout = planner.placement, planner.roster, planner.layout
+    listed = list_nodes(placement, [heard.report.identity for heard in roster.up()])
+    listed.problem = "a scaling is under way" if layout and layout.is_scaling else planner.moves.problem
+    if layout and layout.move and (move := planner.moves.under_way):
+        names = names_of(members(placement))
+        listed.move.replica, listed.move.source, listed.move.target = (
+            move[0],
+            names.get(move[1], ""),
+            names.get(move[2], ""),
+        )
+    seating = Seating(placement.present.formation, placement.present.sites)
+    listed.is_even = not (layout and layout.move) and not seating.evening_move(open_sites(placement, roster))
+    return listed
+
+
+def _seats_of(planner: Planner, site: Site) -> list[int]:
+    return [
+        seat for seat, each in enumerate(planner.placement.present.sites) if each.identity == site.identity
+    ]
+
+
+def _sites_without(planner: Planner, site: Site) -> list[Site]:
+    """By seat, where the replicas would be if that node had none."""
+    present = planner.placement.present
+    seating = Seating(present.formation, present.sites)
+    takers = [
+        each for each in open_sites(planner.placement, planner.roster) if each.identity != site.identity
+    ]
+    for seat in _seats_of(planner, site):
+        if (target := seating.best_for(seat, takers)) is None:
+            raise InvalidArgument(
+                f"{plain_name(present.name_of(seat))} has nowhere to go: every other node is away, "
+                "is drained or has a replica of that shard. Add a node with psctl join"
+                + ", or have fewer replicas with psctl scale"
+                * (present.formation.replicas > 1)
+            )
+        seating.give(seat, target)
+    return list(seating.sites.values())
+
+
+def drain(planner: Planner, name: str, undo: bool, can_move: bool) -> None:
+    planner.check_is_settled()
+    node = find_node(planner.placement, name)
+    if not undo and not node.is_drained and _seats_of(planner, node.site):
+        if not can_move:
+            raise InvalidArgument(_NO_MOVES)
+        _sites_without(planner, node.site)
+    if node.is_drained == undo:
+        log.info("%s %s: an operator asked for it", "no longer draining" if undo else "draining", name)
+    planner.change_to(with_node(planner.placement, node.site.identity, replace(node, is_drained=not undo)))
+
+
+def rebalance(planner: Planner, can_move: bool) -> None:
+    planner.check_is_settled()
+    if not can_move and not node_list(planner).is_even:
+        raise InvalidArgument(_NO_MOVES)
+    planner.moves.rebalance()
+
+
+def remove(planner: Planner, name: str, accept_loss: bool) -> None:
+    planner.check_is_settled()
+    placement, node = planner.placement, find_node(planner.placement, name)
+    site, present = node.site, planner.placement.present
+    seats, heard = _seats_of(planner, site), next((e for e in planner.roster.up() if e.site == site), None)
+    if heard and seats:
+        raise InvalidArgument(f"{name} is up and has replicas: first run psctl node drain {name}")
+    if any(each.identity == site.identity and post.is_coming for each, post in placement.posts()):
+        raise Unavailable(f"a scaling or a move needs {name}: wait for it, or run psctl scale --cancel")
+    if placement.arrival and placement.arrival.seat in seats:
+        raise Unavailable(f"a replica is moving away from {name}: wait for it")
+    sites = _sites_without(planner, site)
+    needed = [
+        seat % present.formation.shards for seat in seats if not planner.replication.can_do_without(seat)
+    ]
+    if needed and not accept_loss:
+        shards = f"shard{'s' * (len(needed) > 1)} {', '.join(map(str, sorted(needed)))}"
+        raise DataLoss(f"{name} has the last copy in step of {shards}, whose rows would be lost")
+    present = planner.ports().placed(present, sites)
+    log.warning("removing the node %s: an operator asked for it", name)
+    kept = replace(node, removed_start=heard.report.start) if heard else None
+    planner.change_to(with_node(replace(placement, present=present, has_shrunk=True), site.identity, kept))

@@ -1,0 +1,185 @@
+"""Which joined node runs which of the processes that the catalog needs. It does no I/O."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from embedps._core.clock import Clock
+from embedps._core.errors import DataLoss, Error, InvalidArgument, Unavailable
+from embedps.v1.nodes_pb2 import NodeOrders, NodeReport
+from embedps_server.launch.advice import Advice, Patience
+from embedps_server.launch.nodes.attendance import SILENT_SECONDS, Attendance
+from embedps_server.launch.nodes.membership import after_hearing, closed_nodes, members, open_sites
+from embedps_server.launch.nodes.moves import Moves
+from embedps_server.launch.nodes.node_ports import NodePorts
+from embedps_server.launch.nodes.replica_roster import ReplicaRoster, Replication
+from embedps_server.launch.nodes.roster import Roster
+from embedps_server.launch.nodes.spreading import Seating
+from embedps_server.launch.placement import Epoch, Placement
+from embedps_server.launch.settings import ClusterSettings
+from embedps_server.launch.shard_folders import epochs_with_rows, is_left_over, name_of
+from embedps_server.layout import Layout
+
+
+class Planner:
+    """A roster keeps the present seats on their nodes. This adds, drops and moves seats.
+
+    Not for several threads at once.
+    """
+
+    def __init__(
+        self, cluster: ClusterSettings, placement: Placement, replication: Replication, clock: Clock
+    ) -> None:
+        self._cluster, self.replication, self._clock = cluster, replication, clock
+        self.placement = placement
+        # As last followed.
+        self.layout: Layout | None = None
+        self.moves = Moves(replication, clock)
+        self.roster = self._new_roster()
+        # Why the nodes' folders are no cluster, while there is no catalog to say which count.
+        self.confusion: DataLoss | None = None
+        self._lacks_catalog = False
+        # The seats from this one on are new to the scaling that is under way.
+        self._first_new_seat: int | None = None
+        self._scaling_since: float | None = None
+        self._patience = Patience(clock)
+        self.change_to(placement)
+
+    def _new_roster(self) -> Attendance:
+        present, nodes = self.placement.present, self._nodes()
+        if not self.placement.heals:
+            return Roster(present.formation, nodes, present.sites, self._clock)
+        repair_after = self._cluster.repair_after
+        return ReplicaRoster(
+            present.formation, nodes, present.sites, self._clock, self.replication, repair_after
+        )
+
+    def _nodes(self) -> int:
+        asked = self._cluster.nodes
+        return min(asked, len(members(self.placement))) if self.placement.has_shrunk else asked
+
+    def change_to(self, placement: Placement) -> None:
+        former, self.placement = self.placement, placement
+        is_reshaped = (
+            placement.present.formation != former.present.formation or placement.heals != former.heals
+        )
+        if is_reshaped or placement.present.sites not in (former.present.sites, self.roster.sites):
+            roster = self._new_roster()
+            roster.take_over(self.roster)
+            self.roster = roster
+        roster, move = self.roster, self.layout and self.layout.move
+        roster.nodes, roster.has_catalog = self._nodes(), self.layout is not None
+        roster.is_scaling = self.layout is not None and self.layout.is_scaling
+        roster.closed = closed_nodes(placement) | ({move.node} if move else set())
+        roster.moving = move.replica * placement.present.formation.shards + move.shard if move else None
+
+    def ports(self) -> NodePorts:
+        return NodePorts(self._cluster, self.placement, self.roster)
+
+    def hear(self, report: NodeReport) -> NodeOrders | None:
+        """Without the settings. None while the replicas have no places: the node then goes on as it is."""
+        self.roster.hear(report)
+        if self._lacks_catalog:
+            self.do_without_catalog()
+        roster, identity = self.roster, report.identity
+        heard, placement = roster.last_of(identity), self.placement
+        assert heard is not None
+        ports = self.ports()
+        present, coming = ports.placed(placement.present, roster.sites, must_run=True), placement.coming
+        if coming:
+            sites = [heard.site if site.identity == identity else site for site in coming.sites]
+            coming = ports.placed(coming, sites, must_run=True)
+        self.change_to(after_hearing(replace(placement, present=present, coming=coming), heard, roster))
+        return self._orders_for(report) if roster.sites and not self.confusion else None
+
+    def _orders_for(self, report: NodeReport) -> NodeOrders:
+        roster, placement, identity = self.roster, self.placement, report.identity
+        seats, neighbours = roster.seats_of(identity), roster.neighbours_of(identity)
+        posts = [
+            post if post.is_coming else replace(post, neighbours=neighbours)
+            for site, post in placement.posts()
+            if site.identity == identity and (post.is_coming or post.seat in seats)
+        ]
+        discarded = {*map(placement.present.name_of, roster.discarded_on(identity))}
+        if self.layout and self.replication.is_sure():
+            layout, cluster = self.layout, self.replication.cluster_id()
+            discarded.update(name_of(each) for each in report.folders if is_left_over(each, layout, cluster))
+        return NodeOrders(
+            posts=[asdict(post) for post in posts],  # type: ignore[misc]
+            outdated=map(placement.present.name_of, roster.outdated_on(identity)),
+            discarded=sorted(discarded.difference(post.name for post in posts)),
+            is_removed=any(node.removed_start for node in placement.nodes if node.site.identity == identity),
+        )
+
+    def do_without_catalog(self) -> None:
+        self._lacks_catalog = True
+        folders = [folder for heard in self.roster.up() for folder in heard.report.folders]
+        try:
+            self.change_to(self.placement.without_catalog(epochs_with_rows(folders)))
+            self.confusion = None
+        except DataLoss as confusion:
+            self.confusion = confusion
+
+    def follow(self, layout: Layout) -> Advice:
+        self.layout, self.confusion, self._lacks_catalog = layout, None, False
+        self.change_to(self.placement.following(layout))
+        if layout.is_scaling:
+            return self._scale()
+        self._first_new_seat = self._scaling_since = None
+        self._patience.has_run_out("")
+        if not self.placement.present.is_placed:
+            return Advice()
+        if layout.move:
+            placement, advice = self.moves.follow(layout.move, self.placement, self.roster, self.ports())
+            self.change_to(placement)
+            return advice
+        return self.moves.next(self.placement, self.roster) if self.knows_who_is_up() else Advice()
+
+    def knows_who_is_up(self) -> bool:
+        """A node without a seat may be yet to find this head."""
+        silent = (node.site.identity for node in members(self.placement))
+        return all(
+            self.roster.last_of(each) or self.roster.silence_of(each) >= SILENT_SECONDS for each in silent
+        )
+
+    def _scale(self) -> Advice:
+        placement = self.placement
+        epoch = placement.coming or placement.present
+        self._scaling_since = self._scaling_since or self._clock.monotonic()
+        is_informed = self.knows_who_is_up() and self.roster.has_heard_since(self._scaling_since)
+        if not epoch.is_placed and (placement.coming or epoch.places) and is_informed:
+            self._first_new_seat = len(epoch.places)
+            try:
+                epoch = self._filled(epoch)
+            except Error as refusal:
+                return Advice(refusal=refusal)
+            self.change_to(
+                replace(placement, coming=epoch) if placement.coming else replace(placement, present=epoch)
+            )
+        first = 0 if placement.coming else self._first_new_seat
+        return Advice() if first is None else self._watch(epoch, range(first, len(epoch.places)))
+
+    def _filled(self, epoch: Epoch) -> Epoch:
+        seating, takers = Seating(epoch.formation, epoch.sites), open_sites(self.placement, self.roster)
+        if not seating.can_fill(takers):
+            names = ", ".join(site.host for site in takers) or "none"
+            raise InvalidArgument(
+                f"each of a shard's replicas ({epoch.formation.replicas}) needs a node of its own, and those "
+                f"that are up and not drained are too few ({names}): add one with psctl join"
+            )
+        return self.ports().placed(epoch, seating.fill([], takers))
+
+    def _watch(self, epoch: Epoch, seats: Sequence[int]) -> Advice:
+        sites, up = epoch.sites, {heard.report.identity for heard in self.roster.up()}
+        for seat in seats:
+            if problem := self.roster.process_on(sites[seat].identity, epoch.formation.epoch, seat).problem:
+                return self._patience.advice(f"on {sites[seat].host}, {problem}")
+        self._patience.has_run_out("")
+        away = next((seat for seat in seats if sites[seat].identity not in up), None)
+        return Advice("" if away is None else f"{sites[away].host}, which has {epoch.name_of(away)}, is away")
+
+    def check_is_settled(self) -> None:
+        """Before an operator's change to the nodes."""
+        if not (self.layout and self.replication.is_sure() and self.knows_who_is_up()):
+            raise Unavailable(
+                "the coordinator has just started, or has no catalog; see psctl status, and try again"
+            )

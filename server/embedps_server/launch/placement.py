@@ -1,0 +1,186 @@
+"""Where the replicas that a catalog needs run, and on which ports. It does no I/O."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from embedps._core.errors import DataLoss, InvalidArgument
+from embedps_server.config import FIRST_EPOCH, ShardAddress
+from embedps_server.launch.posts import Post, seat_name
+from embedps_server.launch.sites import Site
+from embedps_server.layout import Formation, Layout
+from embedps_server.machine.addresses import LOOPBACK, join_address
+
+# The numbers of shards and of replicas.
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Place:
+    site: Site
+    # As `Post.offset`. No two places of a cluster have the same.
+    offset: int
+
+    def address(self, port: int) -> ShardAddress:
+        site, port = self.site, port + self.offset
+        return ShardAddress(
+            join_address(site.host, port), join_address(LOOPBACK, port) if site.on_loopback else ""
+        )
+
+
+@dataclass(frozen=True)
+class Epoch:
+    formation: Formation
+    # By seat. Those beyond have no place yet.
+    places: tuple[Place, ...] = ()
+
+    @property
+    def size(self) -> Size:
+        return self.formation.shards, self.formation.replicas
+
+    @property
+    def sites(self) -> list[Site]:
+        return [place.site for place in self.places]
+
+    @property
+    def is_placed(self) -> bool:
+        return len(self.places) == self.formation.seats
+
+    def name_of(self, seat: int) -> str:
+        return seat_name(seat, self.formation.shards, self.formation.epoch)
+
+    def names(self) -> list[str]:
+        return [*map(self.name_of, range(self.formation.seats))]
+
+    def addresses(self, port: int) -> tuple[ShardAddress, ...]:
+        return tuple(place.address(port) for place in self.places)
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """The second process of a move."""
+
+    seat: int
+    place: Place
+
+
+@dataclass(frozen=True)
+class KnownNode:
+    site: Site
+    is_drained: bool = False
+    # If it was removed while it ran: its `NodeReport.start`. Started again, it is a new node.
+    removed_start: int = 0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A place is stored before the coordinator hears of it, so no catalog names an epoch that is not here."""
+
+    present: Epoch
+    coming: Epoch | None = None
+    arrival: Arrival | None = None
+    # Whether a shard has had a second replica in this epoch: the catalog then knows which folders are good.
+    has_had_replicas: bool = False
+    # Once the cluster has been scaled, all that it has had.
+    sizes: tuple[Size, ...] = ()
+    # Those that have joined.
+    nodes: tuple[KnownNode, ...] = ()
+    # Whether one has been removed, so that --nodes may be too many to wait for.
+    has_shrunk: bool = False
+
+    @property
+    def epochs(self) -> list[Epoch]:
+        return [self.present, self.coming] if self.coming else [self.present]
+
+    @property
+    def heals(self) -> bool:
+        return self.has_had_replicas or self.present.formation.replicas > 1
+
+    def offsets(self) -> set[int]:
+        offsets = {place.offset for epoch in self.epochs for place in epoch.places}
+        return offsets | {self.arrival.place.offset} if self.arrival else offsets
+
+    def posts(self) -> Iterator[tuple[Site, Post]]:
+        """An epoch's replicas divide a machine's memory among themselves, since the other one will go."""
+        for epoch in self.epochs:
+            hosts = Counter(site.host for site in epoch.sites)
+            for seat, place in enumerate(epoch.places):
+                post = self._post(epoch, seat, place, hosts[place.site.host])
+                yield place.site, replace(post, is_coming=epoch is self.coming)
+        if arrival := self.arrival:
+            beside = sum(site.host == arrival.place.site.host for site in self.present.sites)
+            post = self._post(self.present, arrival.seat, arrival.place, beside + 1)
+            # A single replica would lead by itself, while it is still empty.
+            yield arrival.place.site, replace(post, replicas=max(post.replicas, 2))
+
+    def _post(self, epoch: Epoch, seat: int, place: Place, neighbours: int) -> Post:
+        number, shards, replicas = epoch.formation
+        heals = self.heals if epoch is self.present else replicas > 1
+        return Post(number, shards, seat, place.offset, replicas, neighbours, heals, is_coming=True)
+
+    def _resized(self, formation: Formation) -> Epoch:
+        for epoch in self.epochs:
+            if (epoch.formation.epoch, epoch.formation.shards) == (formation.epoch, formation.shards):
+                return Epoch(formation, epoch.places[: formation.seats])
+        return Epoch(formation)
+
+    def following(self, layout: Layout) -> "Placement":
+        """Without the places that `layout` has no use for. New seats have none yet."""
+        present = self._resized(layout.present)
+        is_same_epoch = present.formation.epoch == self.present.formation.epoch
+        sizes = {*self.sizes, self.present.size, present.size} if layout.is_scaled else self.sizes
+        return replace(
+            self,
+            present=present,
+            coming=self._resized(layout.coming) if layout.coming else None,
+            arrival=self.arrival if layout.move and is_same_epoch else None,
+            has_had_replicas=(is_same_epoch and self.heals) or layout.move is not None,
+            sizes=tuple(sorted(sizes)),
+        )
+
+    def without_catalog(self, epochs: Collection[int]) -> "Placement":
+        """Going by the folders that have rows, which are of these epochs."""
+        if len(epochs) > 1:
+            raise DataLoss(
+                "there is no catalog, and the shards' folders are of epochs "
+                f"{', '.join(map(str, sorted(epochs)))}: their names end in -epoch-N, or in nothing for 1. "
+                "Bring the catalog back, or move away all but those of one epoch: the latest for which "
+                "psctl scale had finished"
+            )
+        if not epochs or self.present.formation.epoch in epochs:
+            return self
+        (number,) = epochs
+        known = self.coming if self.coming and self.coming.formation.epoch == number else self.present
+        return self.following(Layout(known.formation._replace(epoch=number), is_scaled=known is self.coming))
+
+    def formation_for(self, replicas: int) -> Formation:
+        """What a coordinator starts with. Until a cluster is scaled, --replicas can raise the number."""
+        return self.present.formation if self.sizes else self.present.formation._replace(replicas=replicas)
+
+
+def _are_among(sizes: Sequence[Size], shards: int, replicas: int) -> bool:
+    return any(size[0] == shards for size in sizes) and any(size[1] == replicas for size in sizes)
+
+
+def placement_at_start(stored: Placement | None, shards: int, replicas: int) -> Placement:
+    """For a head that is given these numbers. Its catalog has the last word."""
+    if stored and _are_among(stored.sizes, shards, replicas):
+        return stored
+    if stored is None or all(epoch.formation.shards != shards for epoch in stored.epochs):
+        return Placement(Epoch(Formation(FIRST_EPOCH, shards, replicas)))
+    formation = stored.present.formation
+    raised = formation._replace(replicas=max(replicas, formation.replicas))
+    return replace(stored, present=Epoch(raised, stored.present.places))
+
+
+def describe_size(shards: int, replicas: int) -> str:
+    return f"{shards} shard{'s' * (shards != 1)}" + f" of {replicas} replicas" * (replicas > 1)
+
+
+def check_has_had(sizes: Sequence[Size], present: Size, shards: int, replicas: int) -> None:
+    """A file that starts a cluster need not be edited when that is scaled, but it cannot scale it."""
+    if not _are_among(sizes, shards, replicas):
+        raise InvalidArgument(
+            f"this cluster has been scaled to {describe_size(*present)}, and cannot start with "
+            f"--shards {shards} --replicas {replicas}: start it as it is, and then use psctl scale"
+        )

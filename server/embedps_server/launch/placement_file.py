@@ -1,0 +1,95 @@
+"""A `Placement` as text, and its file in a data folder."""
+
+import contextlib
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from embedps._core.errors import DataLoss
+from embedps._core.files import drafted
+from embedps_server.config import FIRST_EPOCH
+from embedps_server.launch.placement import Arrival, Epoch, KnownNode, Place, Placement, Size
+from embedps_server.launch.settings import ClusterSettings
+from embedps_server.launch.sites import Site
+from embedps_server.layout import Formation
+
+log = logging.getLogger("embedps")
+
+_FILE = "placement.json"
+
+
+def placement_to_json(placement: Placement) -> str:
+    return json.dumps(asdict(placement), indent=2)
+
+
+def _place(entry: dict[str, Any]) -> Place:
+    return Place(Site(**entry["site"]), int(entry["offset"]))
+
+
+def _epoch(entry: dict[str, Any]) -> Epoch:
+    return Epoch(Formation(*map(int, entry["formation"])), tuple(map(_place, entry["places"])))
+
+
+def _from_list(entries: list[dict[str, Any]]) -> Placement:
+    """As 0.1.0 wrote it."""
+    sites = (Site(each["host"], each["pin"], each["on_loopback"], each.get("zone", "")) for each in entries)
+    places = tuple(Place(site, offset) for offset, site in enumerate(sites, 1))
+    replicas = 1 + max(each.get("replica", 0) for each in entries)
+    return Placement(Epoch(Formation(FIRST_EPOCH, len(entries) // replicas, replicas), places))
+
+
+def placement_from_json(text: str | bytes) -> Placement:
+    fields = json.loads(text)
+    if isinstance(fields, list):
+        return _from_list(fields)
+    arrival = fields["arrival"]
+    return Placement(
+        present=_epoch(fields["present"]),
+        coming=fields["coming"] and _epoch(fields["coming"]),
+        arrival=arrival and Arrival(arrival["seat"], _place(arrival["place"])),
+        has_had_replicas=fields["has_had_replicas"],
+        sizes=tuple((shards, replicas) for shards, replicas in fields["sizes"]),
+        nodes=tuple(KnownNode(**{**each, "site": Site(**each["site"])}) for each in fields["nodes"]),
+        has_shrunk=fields["has_shrunk"],
+    )
+
+
+def recall_placement(data_dir: str | Path) -> Placement | None:
+    """None for a new data folder."""
+    file = Path(data_dir, _FILE)
+    try:
+        return placement_from_json(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, TypeError, KeyError, AttributeError):
+        advice = "remove it, and start with every node present to have it written again"
+        raise DataLoss(f"{file} is damaged; {advice}") from None
+
+
+def present_size(data_dir: str, cluster: ClusterSettings) -> Size:
+    placement = recall_placement(data_dir)
+    return placement.present.size if placement and placement.sizes else (cluster.shards, cluster.replicas)
+
+
+class PlacementFile:
+    def __init__(self, data_dir: str) -> None:
+        self._data_dir = data_dir
+        self._failure = ""
+        self._stored: Placement | None = None
+        with contextlib.suppress(DataLoss):
+            self._stored = recall_placement(data_dir)
+
+    def remember(self, placement: Placement) -> str:
+        """Returns why it could not, if so. The file is then as it was."""
+        try:
+            if placement != self._stored:
+                with drafted(Path(self._data_dir, _FILE)) as draft:
+                    draft.write_text(placement_to_json(placement))
+            self._stored, self._failure = placement, ""
+        except OSError as error:
+            if (failure := f"cannot note where the shards run: {error}") != self._failure:
+                log.warning("%s", failure)
+            self._failure = failure
+        return self._failure

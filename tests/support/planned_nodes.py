@@ -1,0 +1,168 @@
+"""A planner, nodes that obey it and a coordinator that is only a layout, on a clock that the test turns."""
+
+import itertools
+from types import SimpleNamespace
+
+from embedps.v1.nodes_pb2 import NodeReport
+from embedps.v1.storage_pb2 import Move
+from embedps_server.launch.advice import Advice
+from embedps_server.launch.nodes.orders import post_from
+from embedps_server.launch.nodes.planner import Planner
+from embedps_server.launch.placement import placement_at_start
+from embedps_server.launch.placement_file import placement_from_json, placement_to_json
+from embedps_server.launch.posts import parse_name
+from embedps_server.launch.settings import ClusterSettings
+from embedps_server.layout import Formation, Layout
+
+CLUSTER, PORT = 77, 7780
+_numbers = itertools.count(1)
+
+
+class Node:
+    def __init__(self, name, **report):
+        self.report = NodeReport(**{"identity": name, "host": name, **report})
+        # By name. A folder is its life and its cluster.
+        self.posts, self.folders, self.problem = {}, {}, ""
+        # The posts that it has ended.
+        self.ended = []
+        self.restart()
+
+    def restart(self):
+        self.report.start, self.posts = next(_numbers), {}
+
+    def fresh_report(self):
+        report = NodeReport()
+        report.CopyFrom(self.report)
+        for name, (life, cluster) in self.folders.items():
+            shard, replica, epoch = parse_name(name)
+            report.folders.add(
+                shard=shard, replica=replica, epoch=epoch, has_rows=True, life=life, cluster=cluster
+            )
+        for name, post in self.posts.items():
+            has_started = name in self.folders
+            report.processes.add(
+                post=post, has_started=has_started, problem="" if has_started else self.problem
+            )
+        return report
+
+    def obey(self, orders):
+        posts = {post_from(post).name: post for post in orders.posts}
+        self.ended += [
+            n for n, post in self.posts.items() if n not in posts or post_from(posts[n]) != post_from(post)
+        ]
+        self.posts = posts
+        for name in () if self.problem else posts:
+            self.folders.setdefault(name, (next(_numbers), CLUSTER))
+        for name in (*orders.discarded, *orders.outdated):
+            del self.folders[name]
+
+
+class World:
+    def __init__(self, shards, replicas, names, **options):
+        self.now, self.sure, self.advice = 0.0, True, Advice()
+        self.cluster = ClusterSettings(shards, PORT, "", nodes=len(names), replicas=replicas, **options)
+        self.layout = Layout(Formation(1, shards, replicas))
+        self.up, self.away = {name: Node(name) for name in names}, {}
+        # By seat, the life that is in step, once the catalog has groups.
+        self.lives, self.dispensable, self.moves = None, set(), []
+        self.planner = None
+        self.new_head()
+        self.passes(2)
+
+    def new_head(self, placement=None):
+        """By default with the last one's placement, as read from its file."""
+        if placement is None and self.planner:
+            placement = placement_from_json(placement_to_json(self.planner.placement))
+        placement = placement_at_start(placement or None, self.cluster.shards, self.cluster.replicas)
+        self.planner = Planner(self.cluster, placement, self, SimpleNamespace(monotonic=lambda: self.now))
+
+    def is_sure(self):
+        return self.sure
+
+    def cluster_id(self):
+        return CLUSTER
+
+    def life_in_step(self, seat):
+        return None if self.lives is None else self.lives.get(seat, 0)
+
+    def can_do_without(self, seat):
+        return seat in self.dispensable
+
+    def all_in_step(self):
+        return not self.dispensable and not self.layout.move
+
+    def join(self, name, **report):
+        self.up[name] = Node(name, **report)
+        self.passes()
+
+    def leave(self, name):
+        self.away[name] = self.up.pop(name)
+
+    def come_back(self, name):
+        self.up[name] = self.away.pop(name)
+        self.up[name].restart()
+
+    def passes(self, seconds=1, copying=True):
+        """Returns each present seat's node. With `copying`, a move's second process catches up at once."""
+        for _ in range(int(2 * seconds)):
+            self.now += 0.5
+            self._follow(copying)
+            for node in self.up.values():
+                if (orders := self.planner.hear(node.fresh_report())) is not None:
+                    node.obey(orders)
+            offsets = [post.offset for _, post in self.planner.placement.posts()]
+            assert len(set(offsets)) == len(offsets)
+        return "".join(site.identity for site in self.planner.placement.present.sites)
+
+    def _follow(self, copying):
+        if self.layout is None:
+            return self.planner.do_without_catalog()
+        present, move = self.planner.placement.present, self.layout.move
+        if move and move.stage == Move.COPYING and copying and move.node in self.up:
+            seat = move.replica * present.formation.shards + move.shard
+            if folder := self.up[move.node].folders.get(present.name_of(seat)):
+                self.lives[seat], move.stage = folder[0], Move.DONE
+        self.advice = advice = self.planner.follow(self.layout)
+        if advice.ends_move:
+            self.layout = self.layout._replace(move=None)
+        elif advice.new_move:
+            seat, node = advice.new_move
+            self.moves.append((present.sites[seat].identity, node))
+            replica, shard = divmod(seat, present.formation.shards)
+            self.layout = self.layout._replace(move=Move(shard=shard, replica=replica, node=node))
+            self.note_lives()
+
+    def note_lives(self):
+        present, nodes = self.planner.placement.present, self.up | self.away
+        folders = (
+            nodes[site.identity].folders[present.name_of(seat)] for seat, site in enumerate(present.sites)
+        )
+        self.lives = {seat: life for seat, (life, _) in enumerate(folders)}
+
+    def begin_scaling(self, shards, replicas):
+        present, last = self.layout.present, self.layout.last_epoch
+        self._before = present
+        if shards == present.shards:
+            present, coming = present._replace(replicas=max(replicas, present.replicas)), None
+        else:
+            last += 1
+            coming = Formation(last, shards, replicas)
+        self._after = coming or present._replace(replicas=replicas)
+        self.layout = Layout(present, coming, is_scaling=True, is_scaled=True, last_epoch=last)
+
+    def end_scaling(self, commit=True):
+        present = self._after if commit else self._before
+        self.lives = self.lives if present.epoch == self._before.epoch else None
+        self.layout = Layout(present, is_scaled=True, last_epoch=self.layout.last_epoch)
+
+    def scale(self, shards, replicas):
+        self.begin_scaling(shards, replicas)
+        self.passes(2)
+        self.end_scaling()
+        return self.passes(2)
+
+    def running(self):
+        return {name: sorted(node.posts) for name, node in self.up.items() if node.posts}
+
+    def folders(self):
+        return {name: sorted(node.folders) for name, node in self.up.items() if node.folders}
