@@ -152,7 +152,6 @@ class Run:
         wanted = work.acknowledged + 2
 
         def has_progressed():
-            # A drop that was under way may have left only one that is gone in step.
             for node in cluster.nodes:
                 if node not in gone or (node.epoch and self._is_needed(node)):
                     node.start()
@@ -167,9 +166,9 @@ class Run:
         self._as_client("equal replicas", work.check_the_end)
 
     def _is_needed(self, node):
-        """A single replica has no minority, and a scaling or a move may have left one."""
-        survivors = self._faults.survivors(node.epoch, node.shard)
-        return survivors == [node] or (self.plan.reshapes and len(survivors) < max(self.plan.min_replicas, 1))
+        """A drop, a scaling or a move that was under way may have left too few others in step."""
+        others = set(self._faults.survivors(node.epoch, node.shard)) - {node}
+        return len(others) < (self.plan.min_replicas if self.plan.reshapes else 1)
 
     def _is_in_shape(self):
         layout = layout_of(catalog := self._cluster.catalog())
