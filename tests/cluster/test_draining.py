@@ -6,7 +6,8 @@ from collections import Counter
 
 import pytest
 
-from embedps import DataLoss, InvalidArgument, NotFound
+from embedps import DataLoss, InvalidArgument, NotFound, Unavailable
+from embedps.v1.storage_pb2 import Move
 from embedps_server.cli.commands.rebalance import promotions
 from embedps_server.launch.nodes import draining
 from tests.support.planned_nodes import World
@@ -84,6 +85,31 @@ def test_a_move_that_fails_is_given_up_and_tried_on_another_node(fault):
         world.come_back("b")
     world.passes(2)
     assert world.folders() == world.running() == {"c": ["shard-0"]}
+
+
+@pytest.mark.parametrize("way", ["removed", "replaced", "promoted"])
+def test_a_move_whose_only_copy_dies_does_not_hold_its_seat_for_ever(way):
+    world = World(1, 1, "ab")
+    drain(world, "a")
+    world.passes(2, copying=False)
+    world.leave("a")
+    world.layout.move.stage = Move.ABANDONED
+    assert world.passes(400) == "a"
+    if way == "removed":
+        draining.remove(world.planner, "a", accept_loss=True)
+    elif way == "replaced":
+        world.join("n", host="a")
+    else:
+        world.lives[0], world.layout.move.stage = world.up["b"].folders["shard-0"][0], Move.DONE
+    assert world.passes(5) == ("n" if way == "replaced" else "b")
+
+
+def test_no_node_is_drained_during_a_scaling():
+    world = World(1, 1, "ab")
+    world.begin_scaling(2, 1)
+    world.passes(2)
+    with pytest.raises(Unavailable, match="being scaled"):
+        drain(world, "b")
 
 
 def test_a_drain_that_cannot_finish_is_refused():

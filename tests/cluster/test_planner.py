@@ -6,7 +6,7 @@ import pytest
 
 from embedps import DataLoss, InvalidArgument
 from embedps_server.launch.nodes import draining
-from embedps_server.launch.placement import check_has_had
+from embedps_server.launch.placement import Epoch, Placement, check_has_had
 from embedps_server.layout import Formation, Layout
 from tests.support.planned_nodes import CLUSTER, PORT, World
 
@@ -72,13 +72,53 @@ def test_a_node_that_was_away_loses_its_old_folders_but_not_another_clusters(wor
     assert world.folders()["b"] == ["shard-1", "shard-7-epoch-2"]
 
 
-def test_an_old_copy_of_the_catalog_deletes_no_later_rows(world):
+@pytest.mark.parametrize("is_from_during", [False, True])
+@pytest.mark.parametrize("with_its_placement", [False, True])
+def test_an_old_copy_of_the_catalog_deletes_no_later_rows(is_from_during, with_its_placement):
+    world = World(2, 1, "ab")
+    world.join("c")
+    old = world.layout, world.planner.placement
+    world.begin_scaling(3, 1)
+    world.passes(2)
+    old = (world.layout, world.planner.placement) if is_from_during else old
     world.end_scaling()
-    world.passes()
-    world.layout = Layout(Formation(1, 2, 1))
-    world.new_head()
+    world.passes(2)
+    world.layout, world.whole = old[0], False
+    world.new_head(old[1] if with_its_placement else None)
+    world.passes(10)
+    if not (is_from_during and with_its_placement):
+        assert "catalog is" in str(world.planner.confusion or world.planner.sign_of_old_catalog())
+        assert world.running() == THREE
+    # A scaling that is given up, with the number of the epoch that has the rows.
+    world.layout = Layout(Formation(1, 2, 1), is_scaled=True, last_epoch=2)
     world.passes(10)
     assert all(set(names) <= world.up[node].folders.keys() for node, names in THREE.items())
+
+
+def test_a_catalog_that_never_knew_of_a_replica_does_not_delete_it():
+    world = World(1, 1, "ab")
+    old = world.layout
+    world.scale(1, 2)
+    world.layout = old
+    world.new_head()
+    world.passes(10)
+    assert world.folders()["b"] == ["shard-0-replica-1"]
+
+
+def test_a_grown_cluster_starts_no_shard_empty_while_one_of_its_nodes_is_away(world):
+    world.end_scaling()
+    world.passes()
+    world.leave("c")
+    world.away["c"].folders["shard-0-epoch-2"] = world.up["a"].folders.pop("shard-0-epoch-2")
+    world.up["a"].restart()
+    world.now += 10
+    world.passes(10)
+    assert world.running() == {"b": THREE["b"]}
+
+
+def test_without_a_catalog_an_earlier_epoch_has_the_numbers_that_were_given():
+    placement = Placement(Epoch(Formation(2, 3, 1)), sizes=((2, 1), (3, 1)))
+    assert placement.without_catalog({1}, (2, 1)).present.formation == (1, 2, 1)
 
 
 @pytest.mark.parametrize("has_its_file", [True, False])
@@ -103,6 +143,7 @@ def test_replicas_come_and_go_with_no_restart_and_the_budgets_follow():
     world = World(2, 1, "ab")
     assert world.scale(2, 2) == "abba"
     assert [post.neighbours for post in world.up["a"].posts.values()] == [2, 2]
+    world.note_lives()
     assert world.scale(2, 1) == "ab"
     assert [(post.neighbours, post.replicas) for post in world.up["a"].posts.values()] == [(1, 1)]
     assert [node.ended for node in world.up.values()] == [["shard-1-replica-1"], ["shard-0-replica-1"]]

@@ -97,20 +97,27 @@ def test_a_local_cluster_takes_the_folders_numbers_and_refuses_what_is_unclear(m
     data = machine.folder / "head"
     with pytest.raises(embedps.InvalidArgument, match="scaled to 1 shard"):
         LocalCluster(shards=5, data_dir=data)
+    with pytest.raises(embedps.InvalidArgument, match="never be in step"):
+        LocalCluster(data_dir=data, replicas=2, min_replicas=2)
     # As after a kill between the catalog's commit and the launcher's notice of it.
     stale, old_shard = (data / "placement.json").read_bytes(), machine.folder / "old"
     shutil.copytree(data / "shard-0-epoch-3", old_shard)
+    old_catalog = shutil.copytree(data / "coordinator", machine.folder / "old-catalog")
     with LocalCluster(data_dir=data) as cluster, embedps.connect(cluster.address) as client:
         assert (len(client.status().shards), "scaled" in capfd.readouterr().err) == (1, False)
         rows = client.table("sums").get(range(64), insert=False)
         client.scale(shards=2)
-    assert machine.folders() == {"head": ["shard-0-epoch-4", "shard-1-epoch-4"]}
+        wait_for_folders(machine, "shard-0-epoch-4", "shard-1-epoch-4")
     (data / "placement.json").write_bytes(stale)
     old_shard.rename(data / "shard-0-epoch-3")
     (data / "coordinator").rename(machine.folder / "coordinator")
     with pytest.raises(embedps.DataLoss, match="epochs 3, 4"):
         LocalCluster(data_dir=data)
+    old_catalog.rename(data / "coordinator")
+    with pytest.raises(embedps.DataLoss, match="older than the folder shard-0-epoch-4"):
+        LocalCluster(data_dir=data)
+    shutil.rmtree(data / "coordinator")
     (machine.folder / "coordinator").rename(data / "coordinator")
     with LocalCluster(data_dir=data) as cluster, embedps.connect(cluster.address) as client:
         np.testing.assert_array_equal(client.table("sums").get(range(64), insert=False), rows)
-    assert machine.folders() == {"head": ["shard-0-epoch-4", "shard-1-epoch-4"]}
+        wait_for_folders(machine, "shard-0-epoch-4", "shard-1-epoch-4")

@@ -1,6 +1,11 @@
+import errno
+from pathlib import Path
+from unittest import mock
+
 import pytest
 
 from embedps._core.errors import DataLoss, InvalidArgument
+from embedps_server.launch.left_overs import discard, empty_the_bin
 from embedps_server.launch.placement import Arrival, Epoch, KnownNode, Place, Placement
 from embedps_server.launch.placement_file import PlacementFile, recall_placement
 from embedps_server.launch.shard_folders import is_empty, mark_outdated, refuse_outdated, shard_folders
@@ -91,3 +96,28 @@ def test_the_placement_is_remembered_and_damage_is_named(tmp_path):
         recall_placement(tmp_path)
     assert PlacementFile(tmp_path).remember(placement) == ""
     assert recall_placement(tmp_path) == placement
+
+
+def test_a_mistyped_number_of_shards_does_not_replace_the_placement(tmp_path):
+    two, three = (Placement(Epoch(Formation(1, shards, 1))) for shards in (2, 3))
+    PlacementFile(tmp_path).remember(two, has_catalog=False)
+    PlacementFile(tmp_path).remember(three, has_catalog=False)
+    assert recall_placement(tmp_path) == two
+    PlacementFile(tmp_path).remember(three, has_catalog=True)
+    assert recall_placement(tmp_path) == three
+
+
+@pytest.mark.parametrize("kind", ["link", "mount point"])
+def test_on_another_disk_only_the_replicas_own_files_are_deleted(kind, tmp_path, monkeypatch):
+    folder = tmp_path / "shard-0"
+    disk = tmp_path / "disk" if kind == "link" else folder
+    disk.mkdir()
+    for name in ("snapshot-00000001", "journal-00000001", "life", "cluster", "thesis.tex"):
+        (disk / name).touch()
+    if kind == "link":
+        folder.symlink_to(disk)
+    else:
+        monkeypatch.setattr(Path, "rename", mock.Mock(side_effect=OSError(errno.EBUSY, "busy")))
+    assert discard(folder)
+    empty_the_bin(tmp_path)
+    assert (list(tmp_path.iterdir()), list(disk.iterdir())) == ([disk], [disk / "thesis.tex"])

@@ -65,7 +65,7 @@ class World:
         self.up, self.away = {name: Node(name) for name in names}, {}
         # By seat, the life that is in step, once the catalog has groups.
         self.lives, self.dispensable, self.moves = None, set(), []
-        self.planner = None
+        self.planner, self.whole = None, True
         self.new_head()
         self.passes(2)
 
@@ -90,6 +90,9 @@ class World:
 
     def all_in_step(self):
         return not self.dispensable and not self.layout.move
+
+    def is_whole(self):
+        return self.whole
 
     def join(self, name, **report):
         self.up[name] = Node(name, **report)

@@ -119,6 +119,16 @@ class CoordinatorServer:
         coordinator = self._office.coordinator
         return coordinator is not None and coordinator.all_in_step()
 
+    def is_whole(self) -> bool:
+        """Whether, beyond that, every shard answers and has lost no rows. It asks them."""
+        coordinator = self._office.coordinator
+        if coordinator is None or not coordinator.all_in_step():
+            return False
+        return all(
+            status is not None and not status.lost and not any(table.lost for table in status.tables)
+            for status in coordinator.sets.statuses()
+        )
+
     def can_do_without(self, seat: int) -> bool:
         """Whether it may begin again elsewhere, with an empty folder."""
         coordinator = self._office.coordinator

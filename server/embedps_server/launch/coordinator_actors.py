@@ -150,16 +150,11 @@ class CoordinatorOfNodes(_CoordinatorActor):
     def _tend(self) -> None:
         """Without a catalog, a coordinator goes by the numbers that it started with, which may be old."""
         coordinator, head = self._coordinator, self._head
-        if (
-            coordinator
-            and head
-            and self._cluster.catalog
-            and coordinator.charge
-            and not coordinator.cluster_id()
-        ):
+        if coordinator and head and coordinator.charge and not coordinator.cluster_id():
             with contextlib.suppress(DataLoss):
-                if head.recalled().formation_for(self._cluster.replicas) != self._formation:
-                    self._exit("etcd has no catalog, and the cluster has been scaled since it started")
+                placement = head.first_placement()
+                if placement and placement.formation_for(self._cluster.replicas) != self._formation:
+                    self._exit("there is no catalog, and the shards are not those that it started with")
 
     def _before_stopping(self) -> None:
         if self._head:

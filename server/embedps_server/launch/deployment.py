@@ -25,7 +25,7 @@ _ANSWER_S = 1.0
 
 def deploy_here(cluster: ClusterSettings, node: NodeSettings, placement: Placement, say: Announcer) -> None:
     # The coordinator tries again.
-    if failure := PlacementFile(node.data_dir).remember(placement):
+    if failure := PlacementFile(node.data_dir).remember(placement, has_catalog=False):
         say.warn(failure)
     _create_actors(cluster, node, placement)
     if cluster.catalog and not _within_patience("knows_who_is_in_charge"):

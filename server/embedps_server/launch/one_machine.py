@@ -43,7 +43,7 @@ def first_placement(cluster: ClusterSettings, node: NodeSettings) -> Placement:
     )
     may_have_catalog = cluster.catalog or any(Path(node.data_dir, COORDINATOR).glob("catalog*"))
     if not may_have_catalog or (stored is None and len(epochs) == 1):
-        placement = placement.without_catalog(epochs)
+        placement = placement.without_catalog(epochs, (cluster.shards, cluster.replicas))
     return placed_here(placement, cluster, node, lambda _: True)
 
 

@@ -11,20 +11,20 @@ from embedps._core.errors import DataLoss, Error, InvalidArgument
 from embedps_server.launch import named_actors
 from embedps_server.launch.advice import Advice, Patience, advise
 from embedps_server.launch.crew import Crew
+from embedps_server.launch.left_overs import (
+    discard,
+    empty_the_bin,
+    is_unseated,
+    left_overs,
+    sign_of_old_catalog,
+)
 from embedps_server.launch.one_machine import placed_here
 from embedps_server.launch.placement import Placement
 from embedps_server.launch.placement_file import PlacementFile
 from embedps_server.launch.polling import Polling
 from embedps_server.launch.posts import parse_name
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
-from embedps_server.launch.shard_folders import (
-    discard,
-    empty_the_bin,
-    epochs_with_rows,
-    folder_reports,
-    is_left_over,
-    name_of,
-)
+from embedps_server.launch.shard_folders import epochs_with_rows, folder_reports
 from embedps_server.layout import Layout
 from embedps_server.machine import addresses
 
@@ -76,6 +76,8 @@ class OwnShards(FixedShards):
         self._strays = sorted(running.difference(self._crew.posts))
         # The last that was carried out in full.
         self._done: Layout | None = None
+        # The last whose left-overs have all been deleted.
+        self._cleared: Layout | None = None
         self.has_compared = False
         # The new processes of a scaling, until they serve.
         self._starting: set[str] = set()
@@ -83,36 +85,41 @@ class OwnShards(FixedShards):
 
     def _step(self, coordinator: "CoordinatorServer") -> None:
         is_in_charge, layout, advice = bool(coordinator.charge), coordinator.layout(), Advice()
-        if layout is None:
-            if is_in_charge and not self.has_compared:
-                self._check_folders()
-        elif layout != self._done:
-            advice = self._carry_out(layout, coordinator.cluster_id())
+        if is_in_charge and not self.has_compared:
+            self.refusal = self._compare(layout, coordinator.cluster_id())
+            if self.refusal:
+                return coordinator.relocate((), self.placement.present.formation.epoch)
+        if layout and layout != self._done:
+            advice = self._carry_out(layout)
         if layout and layout.is_scaling and not advice.refusal:
             advice = self._patience.advice(self._problem())
         else:
             self._patience.has_run_out("")
-        unstored = self._file.remember(self.placement)
-        if not self.refusal:
-            # A cluster that had nodes may have been stopped in the middle of a move.
-            advice = advice._replace(ends_move=layout.move if layout else None)
-            advise(coordinator, self._cluster.port, self.placement, advice, unstored)
+        unstored = self._file.remember(self.placement, has_catalog=layout is not None)
+        # A cluster that had nodes may have been stopped in the middle of a move.
+        advice = advice._replace(ends_move=layout.move if layout else None)
+        advise(coordinator, self._cluster.port, self.placement, advice, unstored)
         self.has_compared |= is_in_charge
+        if layout and layout != self._cleared:
+            self._delete_left_overs(layout, coordinator)
 
-    def _check_folders(self) -> None:
+    def _compare(self, layout: Layout | None, cluster_id: int) -> DataLoss | None:
+        folders = folder_reports(self._node.data_dir)
         try:
-            self.placement.without_catalog(epochs_with_rows(folder_reports(self._node.data_dir)))
+            if layout is None:
+                self.placement.without_catalog(epochs_with_rows(folders), self.placement.present.size)
+                return None
+            self.placement.check_is_not_ahead_of(layout)
         except DataLoss as refusal:
-            self.refusal = refusal
+            return refusal
+        return sign_of_old_catalog(folders, layout, cluster_id)
 
-    def _carry_out(self, layout: Layout, cluster_id: int) -> Advice:
+    def _carry_out(self, layout: Layout) -> Advice:
         """What goes makes room for what comes, so it goes first."""
-        self.refusal = None
         self.placement = self.placement.following(layout)
         self._crew.kill(self._strays)
         self._strays = []
         self._crew.keep_only([post for _, post in self.placement.posts()])
-        is_clear = self._delete_left_overs(layout, cluster_id)
         try:
             self.placement = placed_here(self.placement, self._cluster, self._node, self._is_free)
         except Error as refusal:
@@ -122,19 +129,15 @@ class OwnShards(FixedShards):
         posts = [post for _, post in self.placement.posts()]
         self._starting.update(post.name for post in posts if post.name not in self._crew.posts)
         self._crew.start(self._cluster, self._node, posts)
-        self._done = layout if is_clear else None
+        self._done = layout
         return Advice()
 
-    def _delete_left_overs(self, layout: Layout, cluster_id: int) -> bool:
-        data_dir, is_clear = self._node.data_dir, True
-        for folder in folder_reports(data_dir):
-            if is_left_over(folder, layout, cluster_id):
-                try:
-                    discard(Path(data_dir, name_of(folder)))
-                except OSError:
-                    is_clear = False
+    def _delete_left_overs(self, layout: Layout, coordinator: "CoordinatorServer") -> None:
+        data_dir = self._node.data_dir
+        unseated = [each for each in folder_reports(data_dir) if is_unseated(each, layout, coordinator)]
+        gone = [name for name in left_overs(unseated, layout, coordinator) if discard(Path(data_dir, name))]
         empty_the_bin(data_dir)
-        return is_clear
+        self._cleared = layout if len(gone) == len(unseated) else None
 
     def _is_free(self, offset: int) -> bool:
         with contextlib.suppress(Error):

@@ -138,20 +138,30 @@ class Placement:
             sizes=tuple(sorted(sizes)),
         )
 
-    def without_catalog(self, epochs: Collection[int]) -> "Placement":
-        """Going by the folders that have rows, which are of these epochs."""
+    def without_catalog(self, epochs: Collection[int], asked: Size) -> "Placement":
+        """Going by the folders that have rows, which are of these epochs, or else by the head's numbers."""
         if len(epochs) > 1:
             raise DataLoss(
                 "there is no catalog, and the shards' folders are of epochs "
                 f"{', '.join(map(str, sorted(epochs)))}: their names end in -epoch-N, or in nothing for 1. "
                 "Bring the catalog back, or move away all but those of one epoch: the latest for which "
-                "psctl scale had finished"
+                "psctl scale had finished. Then start with its numbers"
             )
         if not epochs or self.present.formation.epoch in epochs:
             return self
         (number,) = epochs
-        known = self.coming if self.coming and self.coming.formation.epoch == number else self.present
-        return self.following(Layout(known.formation._replace(epoch=number), is_scaled=known is self.coming))
+        is_coming = self.coming is not None and self.coming.formation.epoch == number
+        formation = self.coming.formation if self.coming and is_coming else Formation(number, *asked)
+        return self.following(Layout(formation, is_scaled=bool(self.sizes)))
+
+    def check_is_not_ahead_of(self, layout: Layout) -> None:
+        if (epoch := self.present.formation.epoch) > layout.present.epoch:
+            raise DataLoss(
+                "the catalog is an old copy, from before the cluster was scaled to "
+                f"{describe_size(*self.present.size)}. Put the latest back, or take this one away and run "
+                "psctl catalog rebuild. To go back to it, move away placement.json and the folders of "
+                f"epoch {epoch}"
+            )
 
     def formation_for(self, replicas: int) -> Formation:
         """What a coordinator starts with. Until a cluster is scaled, --replicas can raise the number."""

@@ -81,8 +81,13 @@ class PlacementFile:
         with contextlib.suppress(DataLoss):
             self._stored = recall_placement(data_dir)
 
-    def remember(self, placement: Placement) -> str:
+    def remember(self, placement: Placement, has_catalog: bool = True) -> str:
         """Returns why it could not, if so. The file is then as it was."""
+        if self._stored and not has_catalog:
+            # Nothing has accepted --shards yet, and it may have been mistyped.
+            was, now = self._stored.present.formation, placement.present.formation
+            if was.epoch == now.epoch and was.shards != now.shards:
+                return ""
         try:
             if placement != self._stored:
                 with drafted(Path(self._data_dir, _FILE)) as draft:

@@ -1,29 +1,22 @@
 """The replicas' folders in a node's data folder, and the mark on one that its shard has left behind."""
 
 import contextlib
-import logging
 import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from embedps._core.errors import DataLoss
-from embedps._core.files import Files, drafted
+from embedps._core.files import drafted
 from embedps.v1.nodes_pb2 import NodeReport
 from embedps_server.config import FIRST_EPOCH
 from embedps_server.launch.posts import parse_name, shard_name
-from embedps_server.layout import Layout
 from embedps_server.log.life_file import LIFE, read_life
 from embedps_server.machine.disk import Disk
-
-log = logging.getLogger("embedps")
 
 # In the folder itself, so that it outlasts the head's memory and goes wherever the old rows go.
 _MARK = "outdated"
 # Has the id of the cluster whose rows these are.
-_CLUSTER = "cluster"
-# A folder gets this after its name before it is deleted, so that half of one never passes for a replica's.
-_DISCARDED = ".discarded"
+CLUSTER_FILE = "cluster"
 
 
 def folder_reports(data_dir: str) -> list[NodeReport.Folder]:
@@ -37,13 +30,13 @@ def folder_reports(data_dir: str) -> list[NodeReport.Folder]:
             if stored := read_life(Disk(), folder):
                 report.life, report.cluster = stored.life, stored.cluster
             with contextlib.suppress(OSError, ValueError):
-                report.cluster = report.cluster or int((folder / _CLUSTER).read_text(), 16)
+                report.cluster = report.cluster or int((folder / CLUSTER_FILE).read_text(), 16)
             reports.append(report)
     return reports
 
 
 def note_cluster(folder: Path, cluster: int) -> None:
-    file, line = folder / _CLUSTER, f"{cluster:016x}\n"
+    file, line = folder / CLUSTER_FILE, f"{cluster:016x}\n"
     if not file.exists() or file.read_text(errors="replace") != line:
         with drafted(file) as draft:
             draft.write_text(line)
@@ -68,14 +61,6 @@ def is_ours(folder: NodeReport.Folder, cluster: int) -> bool:
     return folder.cluster == cluster if folder.cluster else not folder.has_rows
 
 
-def is_left_over(folder: NodeReport.Folder, layout: Layout, cluster: int) -> bool:
-    """Whether the catalog has done with it. Rows of a later epoch mean that it is an old copy."""
-    if not is_ours(folder, cluster) or (folder.epoch > layout.last_epoch and folder.has_rows):
-        return False
-    formations = filter(None, (layout.present, layout.coming))
-    return not any(each.epoch == folder.epoch and folder.replica < each.replicas for each in formations)
-
-
 def end_lives(data_dir: str) -> None:
     """For a copy of a data folder, whose replicas would pass for those that they were copied from."""
     for folder in folder_reports(data_dir):
@@ -85,7 +70,7 @@ def end_lives(data_dir: str) -> None:
 def is_empty(folder: Path) -> bool:
     """A folder that cannot be read may well have rows."""
     try:
-        return _MARK in (names := os.listdir(folder)) or set(names) <= {_CLUSTER}
+        return _MARK in (names := os.listdir(folder)) or set(names) <= {CLUSTER_FILE}
     except OSError as error:
         return isinstance(error, FileNotFoundError)
 
@@ -97,22 +82,6 @@ def mark_outdated(folder: Path) -> None:
 
 def unmark(folder: Path) -> None:
     (folder / _MARK).unlink(missing_ok=True)
-
-
-def discard(folder: Path) -> None:
-    """Has `empty_the_bin` delete it. An `OSError` while a process still has it."""
-    if (lock := Files().lock(folder)) is None:
-        raise BlockingIOError(f"{folder} is in use")
-    os.close(lock)
-    folder.rename(folder.with_name(folder.name + _DISCARDED))
-    log.info("deleting the folder %s, which the cluster no longer needs", folder.name)
-
-
-def empty_the_bin(data_dir: str) -> None:
-    for folder in Path(data_dir).glob(f"shard-*{_DISCARDED}"):
-        shutil.rmtree(folder.resolve(), ignore_errors=True)
-        with contextlib.suppress(OSError):
-            folder.unlink()  # If it was a link to another disk.
 
 
 def refuse_outdated(folder: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from embedps._core.errors import InvalidArgument
 from embedps_server.config import FIRST_EPOCH
 from embedps_server.launch import events
-from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings
+from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings, check_replicas
 
 
 def _announce_compiling() -> None:
@@ -65,6 +65,7 @@ def _check_numbers(cluster: ClusterSettings, data_dir: Path) -> None:
     # Another node may have been in charge, and have scaled it since. That one checks the numbers.
     if sizes and not (cluster.catalog and cluster.nodes):
         check_has_had(sizes, size, *asked)
+    check_replicas(size[1], cluster.min_replicas, cluster.durability)
     check_fits(catalog, str(data_dir), *size, cluster.durability)
     if cluster.ray_address and catalog and layout_of(catalog).present != (FIRST_EPOCH, size[0], 1):
         raise InvalidArgument(

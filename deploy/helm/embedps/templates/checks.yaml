@@ -15,7 +15,8 @@
   {{- end }}
 {{- end }}
 
-{{- if gt (int .Values.replicas) (int .Values.nodes) }}
+{{- /* A cluster that has lost nodes may have been scaled to fewer replicas than it began with. */}}
+{{- if and (gt (int .Values.replicas) (int .Values.nodes)) (not .Values.removedNodes) }}
   {{- fail "replicas must not be more than nodes: no two of a shard share one" }}
 {{- end }}
 {{- if gt (int .Values.minReplicas) (int .Values.replicas) }}
@@ -53,8 +54,7 @@
     {{- fail (print "shards must stay " $shards ", which the cluster began with: psctl scale changes the number") }}
   {{- end }}
   {{- $replicas := get $head.metadata.annotations "embedps/replicas" }}
-  {{- /* It may not be more than nodes, so it has to go down with them. */}}
-  {{- if lt (int .Values.replicas) (min (int $replicas) (int .Values.nodes)) }}
+  {{- if lt (int .Values.replicas) (int $replicas) }}
     {{- fail (print "replicas must be at least " $replicas ": psctl scale lowers the number") }}
   {{- end }}
   {{- range untilStep (int .Values.nodes) (int $nodes) 1 }}

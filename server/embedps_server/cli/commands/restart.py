@@ -36,6 +36,10 @@ def _roles(cluster: "Cluster", shard: int) -> list[str]:
     return [replica.role for replica in cluster.shards[shard].replicas]
 
 
+def _is_moving(cluster: "Cluster") -> bool:
+    return any(len(shard.replicas) > cluster.replicas for shard in cluster.shards)
+
+
 class _Rollout:
     """No step begins until the shard could do without the process, so it may be broken off anywhere."""
 
@@ -62,14 +66,14 @@ class _Rollout:
             return cluster.id, cluster.epoch, cluster.replicas
 
         def is_scaled(cluster: "Cluster") -> bool:
-            return cluster.HasField("scaling") or size(cluster) != size(self._at_first)
+            return cluster.HasField("scaling") or _is_moving(cluster) or size(cluster) != size(self._at_first)
 
         def look() -> "Cluster | None":
             cluster = _get_cluster(self._target)
             return cluster if is_scaled(cluster) or holds(cluster) else None
 
         if is_scaled(cluster := self._until(what, look)):
-            raise Unavailable("a scaling has begun; run psctl restart again once it is over")
+            raise Unavailable("a scaling or a move has begun; run psctl restart again once it is over")
         return cluster
 
     def _settled(self, shard: int, also: Callable[["Cluster"], bool] = lambda _cluster: True) -> list[str]:
@@ -163,6 +167,8 @@ def _check_may_begin(target: Target) -> "Cluster":
             )
         if cluster.HasField("scaling"):
             raise Unavailable("the cluster is being scaled; nothing was restarted")
+        if _is_moving(cluster):
+            raise Unavailable("a replica is moving to another node; nothing was restarted")
         try:
             require_healthy(client.status())
         except Unavailable as error:

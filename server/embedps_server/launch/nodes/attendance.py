@@ -52,6 +52,8 @@ class Attendance:
         self.closed: Collection[str] = ()
         # A seat that is being moved on purpose.
         self.moving: int | None = None
+        # If that move has been given up: the node that still has its second process.
+        self.abandoned_for = ""
         # New seats are then not for a roster to give out.
         self.is_scaling = False
         # With one, a folder that has no seat is no sign of wrong numbers.

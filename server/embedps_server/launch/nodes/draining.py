@@ -67,6 +67,8 @@ def _sites_without(planner: Planner, site: Site) -> list[Site]:
 def drain(planner: Planner, name: str, undo: bool, can_move: bool) -> None:
     planner.check_is_settled()
     node = find_node(planner.placement, name)
+    if not undo and planner.layout and planner.layout.is_scaling:
+        raise Unavailable("the cluster is being scaled: drain the node once that is over")
     if not undo and not node.is_drained and _seats_of(planner, node.site):
         if not can_move:
             raise InvalidArgument(_NO_MOVES)
@@ -90,10 +92,12 @@ def remove(planner: Planner, name: str, accept_loss: bool) -> None:
     seats, heard = _seats_of(planner, site), next((e for e in planner.roster.up() if e.site == site), None)
     if heard and seats:
         raise InvalidArgument(f"{name} is up and has replicas: first run psctl node drain {name}")
-    if any(each.identity == site.identity and post.is_coming for each, post in placement.posts()):
-        raise Unavailable(f"a scaling or a move needs {name}: wait for it, or run psctl scale --cancel")
-    if placement.arrival and placement.arrival.seat in seats:
-        raise Unavailable(f"a replica is moving away from {name}: wait for it")
+    if placement.coming and any(each.identity == site.identity for each in placement.coming.sites):
+        raise Unavailable(f"a scaling needs {name}: wait for it, or run psctl scale --cancel")
+    # One that has been given up stays in the catalog for as long as its shard has no primary.
+    arrival = None if planner.roster.abandoned_for else placement.arrival
+    if arrival and (arrival.seat in seats or arrival.place.site.identity == site.identity):
+        raise Unavailable(f"a replica is moving from or to {name}: wait for it")
     sites = _sites_without(planner, site)
     needed = [
         seat % present.formation.shards for seat in seats if not planner.replication.can_do_without(seat)
@@ -102,6 +106,8 @@ def remove(planner: Planner, name: str, accept_loss: bool) -> None:
         shards = f"shard{'s' * (len(needed) > 1)} {', '.join(map(str, sorted(needed)))}"
         raise DataLoss(f"{name} has the last copy in step of {shards}, whose rows would be lost")
     present = planner.ports().placed(present, sites)
+    if (arrival := placement.arrival) and sites[arrival.seat].identity == arrival.place.site.identity:
+        placement = replace(placement, arrival=None)
     log.warning("removing the node %s: an operator asked for it", name)
     kept = replace(node, removed_start=heard.report.start) if heard else None
     planner.change_to(with_node(replace(placement, present=present, has_shrunk=True), site.identity, kept))

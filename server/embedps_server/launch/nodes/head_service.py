@@ -11,17 +11,19 @@ from embedps._core.errors import Error, InvalidArgument, Unavailable
 from embedps.v1 import nodes_pb2
 from embedps.v1.admin_pb2 import NodeList
 from embedps.v1.nodes_pb2 import NodeOrders, NodeReport
+from embedps.v1.storage_pb2 import Catalog
 from embedps_server.config import Listener, Security
 from embedps_server.coordinator.catalog import read_catalog
 from embedps_server.launch.advice import Advice, advise
 from embedps_server.launch.nodes.draining import node_list
 from embedps_server.launch.nodes.orders import plan_of
 from embedps_server.launch.nodes.planner import Planner
+from embedps_server.launch.nodes.wholeness import Wholeness
 from embedps_server.launch.placement import Placement, placement_at_start
 from embedps_server.launch.placement_file import PlacementFile, recall_placement
 from embedps_server.launch.polling import Polling
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
-from embedps_server.layout import Layout, layout_of
+from embedps_server.layout import layout_of
 from embedps_server.machine.addresses import join_address
 from embedps_server.machine.disk import Disk
 from embedps_server.rpc.hosting import Host
@@ -47,28 +49,29 @@ class HeadService:
         self._plan, self._file = plan_of(cluster, node), PlacementFile(node.data_dir)
         self._planner = Planner(cluster, self.recalled(), self, Clock())
         # What the catalog said before there was a coordinator to ask.
-        self._first_layout = self._read_layout()
+        catalog = self._read_catalog()
+        self._first_layout = layout_of(catalog) if catalog else None
+        self._first_cluster = catalog.latest.cluster if catalog else 0
         # Why the last step could not store the placement.
         self._unstored = ""
         self._step()
         self._host = Host(Listener(node.host, cluster.join_port), Security(join_token))
         self._host.start([(nodes_pb2.DESCRIPTOR.services_by_name["Head"], self)])
-        self._polling = Polling(self._step)
+        self._polling, self._wholeness = Polling(self._step), Wholeness(lambda: self.coordinator)
 
     def recalled(self) -> Placement:
         """What a head would start with now."""
         cluster = self._cluster
         return placement_at_start(recall_placement(self._node.data_dir), cluster.shards, cluster.replicas)
 
-    def _read_layout(self) -> Layout | None:
-        catalog = read_catalog(Disk(), Path(self._node.data_dir, COORDINATOR))
-        return layout_of(catalog) if catalog else None
+    def _read_catalog(self) -> Catalog | None:
+        return read_catalog(Disk(), Path(self._node.data_dir, COORDINATOR))
 
     def is_sure(self) -> bool:
         return self.coordinator is not None
 
     def cluster_id(self) -> int:
-        return self.coordinator.cluster_id() if self.coordinator else 0
+        return self.coordinator.cluster_id() if self.coordinator else self._first_cluster
 
     def life_in_step(self, seat: int) -> int | None:
         return self.coordinator.life_in_step(seat) if self.coordinator else None
@@ -78,6 +81,9 @@ class HeadService:
 
     def all_in_step(self) -> bool:
         return self.coordinator is not None and self.coordinator.all_in_step()
+
+    def is_whole(self) -> bool:
+        return self._wholeness.was_seen_under(self._planner.layout)
 
     def _step(self) -> None:
         coordinator, advice = self.coordinator, Advice()
@@ -97,7 +103,7 @@ class HeadService:
 
     def _store(self, placement: Placement) -> str:
         """Returns why it could not, if so."""
-        return self._file.remember(placement) if placement.present.places else ""
+        return self._file.remember(placement, bool(self.cluster_id())) if placement.present.places else ""
 
     def Report(self, report: NodeReport, _context: Any) -> NodeOrders:
         if not (report.identity and report.host and report.start):
@@ -142,8 +148,12 @@ class HeadService:
     def refusal(self) -> Error | None:
         """Why the cluster cannot start as it was asked to."""
         with self._lock:
-            roster = self._planner.roster
-            return self._planner.confusion or (None if roster.sites else roster.conflict)
+            planner, roster = self._planner, self._planner.roster
+            return (
+                planner.confusion
+                or planner.sign_of_old_catalog()
+                or (None if roster.sites else roster.conflict)
+            )
 
     def obstacles(self) -> dict[int, str] | None:
         with self._lock:
@@ -208,4 +218,5 @@ class HeadService:
         if self.is_sure():
             self.catch_up()
         self._polling.stop()
+        self._wholeness.stop()
         self._host.stop()

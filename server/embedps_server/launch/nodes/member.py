@@ -15,6 +15,7 @@ from embedps.v1.nodes_pb2 import NodeOrders, NodeReport
 from embedps_server.config import Listener, Security
 from embedps_server.launch import named_actors
 from embedps_server.launch.crew import Crew
+from embedps_server.launch.left_overs import discard, empty_the_bin
 from embedps_server.launch.nodes.heads import Heads
 from embedps_server.launch.nodes.identity import identity_of, new_identity
 from embedps_server.launch.nodes.orders import cluster_of, keep_orders, kept_orders, post_from
@@ -24,8 +25,6 @@ from embedps_server.launch.posts import parse_name, plain_name
 from embedps_server.launch.settings import COORDINATOR, LaunchSettings
 from embedps_server.launch.shard_actors import read_logs, restart_actor
 from embedps_server.launch.shard_folders import (
-    discard,
-    empty_the_bin,
     end_lives,
     folder_reports,
     is_empty,
@@ -177,8 +176,7 @@ class Member:
                 mark_outdated(Path(data_dir, name))
                 log.warning("%s runs on another node: its folder here is outdated", name)
         for name in set(filter(parse_name, orders.discarded)).difference(self._crew.posts):
-            with contextlib.suppress(OSError):
-                discard(Path(data_dir, name))
+            discard(Path(data_dir, name))
 
     def ReadLogs(self, request: admin_pb2.ReadLogsRequest, _context: Any) -> admin_pb2.ReadLogsReply:
         own = {*map(plain_name, self._crew.posts)}

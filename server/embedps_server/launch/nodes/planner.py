@@ -6,7 +6,9 @@ from dataclasses import asdict, replace
 from embedps._core.clock import Clock
 from embedps._core.errors import DataLoss, Error, InvalidArgument, Unavailable
 from embedps.v1.nodes_pb2 import NodeOrders, NodeReport
+from embedps.v1.storage_pb2 import Move
 from embedps_server.launch.advice import Advice, Patience
+from embedps_server.launch.left_overs import left_overs, sign_of_old_catalog
 from embedps_server.launch.nodes.attendance import SILENT_SECONDS, Attendance
 from embedps_server.launch.nodes.membership import after_hearing, closed_nodes, members, open_sites
 from embedps_server.launch.nodes.moves import Moves
@@ -16,7 +18,7 @@ from embedps_server.launch.nodes.roster import Roster
 from embedps_server.launch.nodes.spreading import Seating
 from embedps_server.launch.placement import Epoch, Placement
 from embedps_server.launch.settings import ClusterSettings
-from embedps_server.launch.shard_folders import epochs_with_rows, is_left_over, name_of
+from embedps_server.launch.shard_folders import epochs_with_rows
 from embedps_server.layout import Layout
 
 
@@ -35,7 +37,7 @@ class Planner:
         self.layout: Layout | None = None
         self.moves = Moves(replication, clock)
         self.roster = self._new_roster()
-        # Why the nodes' folders are no cluster, while there is no catalog to say which count.
+        # Why nothing may run: there is no catalog to say which folders count, or only an old copy.
         self.confusion: DataLoss | None = None
         self._lacks_catalog = False
         # The seats from this one on are new to the scaling that is under way.
@@ -54,8 +56,13 @@ class Planner:
         )
 
     def _nodes(self) -> int:
-        asked = self._cluster.nodes
-        return min(asked, len(members(self.placement))) if self.placement.has_shrunk else asked
+        placement, asked = self.placement, self._cluster.nodes
+        asked = min(asked, len(members(placement))) if placement.has_shrunk else asked
+        # Otherwise fewer may be meant: an operator may have moved a node's folders by hand.
+        may_have_grown = placement.sizes or placement.has_had_replicas
+        return (
+            max(asked, len({site.identity for site in placement.present.sites})) if may_have_grown else asked
+        )
 
     def change_to(self, placement: Placement) -> None:
         former, self.placement = self.placement, placement
@@ -71,6 +78,7 @@ class Planner:
         roster.is_scaling = self.layout is not None and self.layout.is_scaling
         roster.closed = closed_nodes(placement) | ({move.node} if move else set())
         roster.moving = move.replica * placement.present.formation.shards + move.shard if move else None
+        roster.abandoned_for = move.node if move and move.stage == Move.ABANDONED else ""
 
     def ports(self) -> NodePorts:
         return NodePorts(self._cluster, self.placement, self.roster)
@@ -89,7 +97,18 @@ class Planner:
             sites = [heard.site if site.identity == identity else site for site in coming.sites]
             coming = ports.placed(coming, sites, must_run=True)
         self.change_to(after_hearing(replace(placement, present=present, coming=coming), heard, roster))
-        return self._orders_for(report) if roster.sites and not self.confusion else None
+        # It would start empty shards in place of those that have the rows.
+        is_ahead = self.sign_of_old_catalog([report]) and not any(
+            each.has_rows for each in heard.folders.values()
+        )
+        return self._orders_for(report) if roster.sites and not (self.confusion or is_ahead) else None
+
+    def sign_of_old_catalog(self, reports: Sequence[NodeReport] = ()) -> DataLoss | None:
+        """By default, on any node that is up."""
+        folders = (
+            each for report in reports or [h.report for h in self.roster.up()] for each in report.folders
+        )
+        return self.layout and sign_of_old_catalog(folders, self.layout, self.replication.cluster_id())
 
     def _orders_for(self, report: NodeReport) -> NodeOrders:
         roster, placement, identity = self.roster, self.placement, report.identity
@@ -101,8 +120,7 @@ class Planner:
         ]
         discarded = {*map(placement.present.name_of, roster.discarded_on(identity))}
         if self.layout and self.replication.is_sure():
-            layout, cluster = self.layout, self.replication.cluster_id()
-            discarded.update(name_of(each) for each in report.folders if is_left_over(each, layout, cluster))
+            discarded.update(left_overs(report.folders, self.layout, self.replication))
         return NodeOrders(
             posts=[asdict(post) for post in posts],  # type: ignore[misc]
             outdated=map(placement.present.name_of, roster.outdated_on(identity)),
@@ -114,13 +132,23 @@ class Planner:
         self._lacks_catalog = True
         folders = [folder for heard in self.roster.up() for folder in heard.report.folders]
         try:
-            self.change_to(self.placement.without_catalog(epochs_with_rows(folders)))
+            self.change_to(
+                self.placement.without_catalog(
+                    epochs_with_rows(folders), (self._cluster.shards, self._cluster.replicas)
+                )
+            )
             self.confusion = None
         except DataLoss as confusion:
             self.confusion = confusion
 
     def follow(self, layout: Layout) -> Advice:
-        self.layout, self.confusion, self._lacks_catalog = layout, None, False
+        self._lacks_catalog = False
+        try:
+            self.placement.check_is_not_ahead_of(layout)
+        except DataLoss as confusion:
+            self.confusion = confusion
+            return Advice()
+        self.layout, self.confusion = layout, None
         self.change_to(self.placement.following(layout))
         if layout.is_scaling:
             return self._scale()

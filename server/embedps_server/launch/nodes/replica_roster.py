@@ -34,6 +34,8 @@ class Replication(Protocol):
 
     def all_in_step(self) -> bool: ...
 
+    def is_whole(self) -> bool: ...
+
 
 class _Claim(enum.IntEnum):
     """What a node's folder is worth to a seat."""
@@ -72,6 +74,10 @@ class ReplicaRoster(Attendance):
             for seat in range(len(sites)):
                 if seat != self.moving:
                     self._reconsider(seating, seat, up)
+                elif self.abandoned_for:
+                    self._reconsider(
+                        seating, seat, {n: each for n, each in up.items() if n != self.abandoned_for}
+                    )
         # Seats that there are come first: a new one could take the node that has another's folder.
         is_settled = not sites or (
             not self.is_scaling
@@ -118,10 +124,10 @@ class ReplicaRoster(Attendance):
             )
 
     def _replace(self, seating: Seating, seat: int, seconds: float, up: Sequence[Heard]) -> None:
-        if heir := next(
+        if successor := next(
             (heard.site for heard in up if self._succeeds(heard.site, seating.sites[seat])), None
         ):
-            self._move(seating, seat, heir, "a new node has the address of its last")
+            self._move(seating, seat, successor, "a new node has the address of its last")
         elif seconds >= self._repair_after and self._replication.can_do_without(seat):
             roomy = (heard.site for heard in up if seating.load[heard.report.identity] < self._room)
             idle = [site for site in seating.furthest(seat, roomy) if site.identity not in self._repairs]
@@ -139,7 +145,7 @@ class ReplicaRoster(Attendance):
         log.warning("%s moves from %s to %s: %s", name, former, site.host, cause)
         seating.give(seat, site)
 
-    def _is_whole(self) -> bool:
+    def _are_all_in_step(self) -> bool:
         """Whether every replica is in step on the node that has its seat now."""
         return self._replication.all_in_step() and not self.obstacles()
 
@@ -151,7 +157,7 @@ class ReplicaRoster(Attendance):
         cluster, seats = self._replication.cluster_id(), self.seats_of(identity)
         ours = [seat for seat, folder in self._heard[identity].folders.items() if is_ours(folder, cluster)]
         idle = sorted(set(ours).difference(seats))
-        return idle if idle and self._replication.is_sure() and self._is_whole() else []
+        return idle if idle and self._replication.is_sure() and self._are_all_in_step() else []
 
     def neighbours_of(self, identity: str) -> int:
         """With those that it may have to take, for which its tables must have left room."""

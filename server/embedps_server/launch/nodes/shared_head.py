@@ -23,6 +23,7 @@ from embedps.v1.nodes_pb2 import (
     StandByRequest,
 )
 from embedps.v1.nodes_pb2_grpc import HeadStub
+from embedps.v1.storage_pb2 import Catalog
 from embedps_server.launch.nodes.attendance import REPORT_SECONDS, SILENT_SECONDS
 from embedps_server.launch.nodes.calls import call_once
 from embedps_server.launch.nodes.head_service import HeadService
@@ -31,7 +32,6 @@ from embedps_server.launch.nodes.planner import Planner
 from embedps_server.launch.placement import Epoch, Placement
 from embedps_server.launch.placement_file import placement_from_json, placement_to_json
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
-from embedps_server.layout import Layout
 from embedps_server.machine.addresses import join_address, split_address
 from embedps_server.rpc.hosting import after_reply
 
@@ -69,7 +69,7 @@ class SharedHead(HeadService):
         self._refusal: InvalidArgument | None = None
         super().__init__(cluster, node, join_token, leave)
 
-    def _read_layout(self) -> Layout | None:
+    def _read_catalog(self) -> Catalog | None:
         return None
 
     def _step(self) -> None:

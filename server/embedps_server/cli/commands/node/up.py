@@ -198,7 +198,7 @@ def up(
         socket_port=socket_port,
         read_token_digest=read_token_digest(read_token(read_token_file, "EMBEDPS_READ_TOKEN"), token),
     )
-    _check_replication(cluster, repair_after, is_scaled=bool(stored and stored.sizes))
+    _check_replication(cluster, repair_after, last_replicas if stored and stored.sizes else None)
     offsets = stored.offsets() if stored and stored.sizes else range(1, 1 + cluster.shards * cluster.replicas)
     _check_ports(cluster, {0, *offsets}, http_port)
     if (nodes or ray_address) and checkpoint_dir is None:
@@ -210,8 +210,9 @@ def up(
     run_node(LaunchSettings(node, cluster, join_token=join_token, http_port=http_port, owner=owner))
 
 
-def _check_replication(cluster: ClusterSettings, repair_after: float | None, is_scaled: bool) -> None:
-    check_replicas(cluster.replicas, cluster.min_replicas, cluster.durability)
+def _check_replication(cluster: ClusterSettings, repair_after: float | None, scaled_to: int | None) -> None:
+    is_scaled = scaled_to is not None
+    check_replicas(scaled_to or cluster.replicas, cluster.min_replicas, cluster.durability)
     if cluster.ray_address and (cluster.replicas > 1 or cluster.catalog):
         raise InvalidArgument("--ray-address goes with neither --replicas nor --catalog: use psctl join")
     if 0 < cluster.nodes < cluster.replicas and not is_scaled:
