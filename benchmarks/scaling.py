@@ -28,7 +28,9 @@ def third_shard(bench: Bench) -> Iterator[Figure]:
         return sum(start <= end < stop for _, end in calls) / (stop - start)
 
     before = speed(began - calm_seconds, began)
-    yield Figure("scaling takes", ended - began, "s", note=f"{result.rows:,} rows, and {result.dropped:,} dropped")
+    yield Figure(
+        "scaling takes", ended - began, "s", note=f"{result.rows:,} rows, and {result.dropped:,} dropped"
+    )
     yield Figure("longest pause", max(end - start for start, end in calls if end > began), "s", at_most(2))
     yield Figure("speed meanwhile / before", speed(began, ended) / before, "x", at_least(1 / 3))
     yield Figure("speed afterwards / before", speed(ended, ended + calm_seconds) / before, "x")

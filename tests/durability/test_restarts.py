@@ -66,7 +66,8 @@ def test_another_shard_count_or_durability_is_refused_with_the_way_to_do_it(tmp_
         add(sums_table(client), 1)
     before = read_tree(tmp_path)
     for settings in ({"shards": 1}, {"shards": 3}, {"durability": "none"}):
-        with pytest.raises(embedps.InvalidArgument, match=r"take a checkpoint.*restore"):
+        way = "run psctl scale" if "shards" in settings else "take a checkpoint.*restore"
+        with pytest.raises(embedps.InvalidArgument, match=way):
             Servers(data_dir=tmp_path, **settings)
     assert read_tree(tmp_path) == before
 

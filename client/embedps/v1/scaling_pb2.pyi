@@ -167,6 +167,7 @@ class BequeathRequest(google.protobuf.message.Message):
     POSITION_FIELD_NUMBER: builtins.int
     SINCE_FIELD_NUMBER: builtins.int
     IDS_FIELD_NUMBER: builtins.int
+    PACE_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id."""
     epoch: builtins.int
@@ -191,6 +192,8 @@ class BequeathRequest(google.protobuf.message.Message):
     """For CHANGES."""
     ids: builtins.bytes
     """For NAMED_ROWS, as little-endian int64."""
+    pace: builtins.float
+    """For CHANGES. If not 0, calls are slowed to about this many ids for each row that is taken."""
     def __init__(
         self,
         *,
@@ -206,8 +209,9 @@ class BequeathRequest(google.protobuf.message.Message):
         position: builtins.int = ...,
         since: builtins.int = ...,
         ids: builtins.bytes = ...,
+        pace: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "epoch", b"epoch", "heir", b"heir", "heirs", b"heirs", "ids", b"ids", "part", b"part", "position", b"position", "retirement", b"retirement", "revision", b"revision", "shard", b"shard", "since", b"since", "table", b"table"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "epoch", b"epoch", "heir", b"heir", "heirs", b"heirs", "ids", b"ids", "pace", b"pace", "part", b"part", "position", b"position", "retirement", b"retirement", "revision", b"revision", "shard", b"shard", "since", b"since", "table", b"table"]) -> None: ...
 
 global___BequeathRequest = BequeathRequest
 

@@ -87,8 +87,10 @@ class Failover:
             if groups and (decision := decide(catalog, view)) is not None:
                 made.append((view, decision))
                 groups[shard].CopyFrom(decision.group)
-                if view.group.HasField("moving") and not decision.group.HasField("moving"):
-                    _end_move(catalog)
+                if decision.has_moved:
+                    catalog.move.stage = Move.DONE
+                elif view.group.HasField("moving") and not decision.group.HasField("moving"):
+                    catalog.ClearField("move")
 
         self._ledger.update(edit)
         for before, decision in made:
@@ -96,7 +98,7 @@ class Failover:
             self._watchers.dismiss_primary(before)
 
     def _report(self, before: View, decision: Decision) -> None:
-        shard, (group, cause, is_planned) = before.shard, decision
+        shard, (group, cause, is_planned, _) = before.shard, decision
         if not cause:
             was, now = ({member.replica for member in in_step(each)} for each in (before.group, group))
             level = logging.INFO if now >= was else logging.WARNING
@@ -121,13 +123,6 @@ class Failover:
         self._carry_out(shard, lambda _catalog, view: _promotion(view, request))
         group = watchers.view(shard).group
         return PromoteReplicaReply(replica=group.primary.replica, term=group.term)
-
-
-def _end_move(catalog: Catalog) -> None:
-    if catalog.move.stage == Move.ABANDONED:
-        catalog.ClearField("move")
-    else:
-        catalog.move.stage = Move.DONE
 
 
 def _promotion(view: View, request: PromoteReplicaRequest) -> Decision | None:

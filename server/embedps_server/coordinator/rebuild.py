@@ -7,7 +7,7 @@ from embedps._core.limits import MAX_TABLES
 from embedps.v1.control_pb2 import RecallRequest
 from embedps.v1.replication_pb2 import Group, PollReply, PollRequest
 from embedps.v1.storage_pb2 import Catalog
-from embedps_server.config import CoordinatorConfig
+from embedps_server.config import FIRST_EPOCH, CoordinatorConfig
 from embedps_server.coordinator.grpc_shards import GrpcShards
 from embedps_server.replication.election import Sighting, furthest
 from embedps_server.replication.life import Member
@@ -45,7 +45,8 @@ def rebuilt_catalog(config: CoordinatorConfig, shards: GrpcShards, accept_loss: 
     if (replicas := max(reply.replicas for reply in recalled)) > config.replicas:
         # One of those that are left out may be the only one in step.
         raise InvalidArgument(f"the folders are of a cluster with {replicas} replicas: start it with as many")
-    if not accept_loss and len({seat % count for seat in seats if recalled[seat].is_retired}) == count:
+    with_state = {seat % count for seat in seats if recalled[seat].HasField("latest")}
+    if not accept_loss and with_state == {seat % count for seat in seats if recalled[seat].is_retired}:
         raise InvalidArgument(
             "these shards have handed their rows to new ones, which may have been trained since: start from "
             "the folders of the later epoch or, if those are gone or incomplete, pass --accept-loss"
@@ -59,6 +60,10 @@ def rebuilt_catalog(config: CoordinatorConfig, shards: GrpcShards, accept_loss: 
         tenure=max(reply.tenure for reply in recalled),
         last_retirement=max(reply.retirement for reply in recalled),
     )
+    if latest.epoch > FIRST_EPOCH:
+        # The numbers that standbys were started with may be outdated.
+        catalog.unscaled.shards = latest.shards
+        catalog.unscaled.replicas = catalog.replicas = config.replicas
     if replicas or config.replicas > 1:
         polls = {
             seat: PollRequest(epoch=config.epoch, shard=seat % count, replica=seat // count) for seat in seats

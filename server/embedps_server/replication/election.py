@@ -34,6 +34,7 @@ class Decision(NamedTuple):
     cause: str = ""
     # Whether nothing has failed.
     is_planned: bool = False
+    has_moved: bool = False
 
 
 class Shape(NamedTuple):
@@ -101,11 +102,14 @@ def reshape(group: Group, sightings: Sequence[Sighting], wanted: Shape) -> Decis
     safe = [n for n, each in enumerate(sightings) if each.answer and Member(n, each.answer.life) in members]
     # By present number, the next one of each that stays.
     numbers = {replica: replica for replica in range(len(sightings))}
-    if shape == wanted:
-        if wanted.moving is None or (arrival := shape.replicas - 1) not in safe:
-            return None
-        numbers[arrival], cause = numbers.pop(wanted.moving), f"replica {wanted.moving} has moved"
+    arrival = shape.replicas - 1
+    # It is too late to abandon a move once the replica itself is out of step.
+    has_moved = shape.moving is not None and arrival in safe and (shape == wanted or shape.moving not in safe)
+    if shape.moving is not None and has_moved:
+        numbers[arrival], cause = numbers.pop(shape.moving), f"replica {shape.moving} has moved"
         wanted = Shape(arrival)
+    elif shape == wanted:
+        return None
     else:
         if shape.moving is not None:
             wanted = Shape(shape.replicas - 1)
@@ -126,7 +130,7 @@ def reshape(group: Group, sightings: Sequence[Sighting], wanted: Shape) -> Decis
         replicas=wanted.replicas,
         moving=wanted.moving,
     )
-    return Decision(reshaped, cause, is_planned=True)
+    return Decision(reshaped, cause, is_planned=True, has_moved=has_moved)
 
 
 def decide(group: Group, sightings: Sequence[Sighting], has_rows: bool, minds_disks: bool) -> Decision | None:

@@ -45,7 +45,7 @@ class Control:
     ) -> None:
         self._guarded, self._storage, self._captures, self._expiry = guarded, storage, captures, expiry
         self._threads, self._epoch = machine.threads, config.epoch
-        self.source = Source(guarded, storage, expiry, machine.threads)
+        self.source = Source(guarded, storage, expiry, machine)
         self.parts = Parts(location_of(config.checkpoint_dir, config.folder, machine.disk))
         self._staging = Staging(config, guarded, storage, room, self.parts, machine)
         self._commits = Commits(config, guarded, storage, self._staging, captures, expiry, machine)

@@ -64,6 +64,7 @@ class Shard:
                 guarded, storage, partial(_keeps_up, captures, storage, 1.0), machine
             )
             self.control = Control(config, guarded, storage, self.room, captures, expiry, machine)
+            self._pace = self.control.source.pace
             try:
                 guarded.state = storage.recover()
             except DataLoss as error:
@@ -128,7 +129,10 @@ class Shard:
             lead.confirm(has_appended, is_change=outcome is not None)
         except MemoryError as error:
             raise Unanswered(f"the call is not confirmed: {error!r}") from error
-        return sum(map(len, call.ids))
+        ids = sum(map(len, call.ids))
+        if self._pace.is_on and has_appended:
+            self._pace.spend(ids)
+        return ids
 
     def _apply(self, call: RowCall, data: Bytes) -> Outcome:
         request, shrinks = call.request, isinstance(call, Clear)

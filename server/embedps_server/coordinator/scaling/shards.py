@@ -22,7 +22,7 @@ _log = logging.getLogger("embedps")
 # While the first copy is made, the heirs rest for this share of the time that they worked.
 _REST = 0.5
 # Syncing takes long at first, and rows change meanwhile. It is repeated until it is quick, so often at most.
-_QUICK_SYNC_SECONDS, _MOST_SYNCS = 0.15, 4
+_QUICK_SYNC_SECONDS, _MOST_SYNCS = 0.15, 3
 # Calls wait this long for a silent shard, and then go on at the old ones. It doubles, for very large shards.
 _FIRST_SILENCE_SECONDS = 2.0
 # After a switch that failed, training gets this many times as long as it was paused.
@@ -96,11 +96,13 @@ class ShardCountChange(Task):
         return self._ask(self._heirs, "Inherit", request, self._silence + (0 if is_final else ANSWER_SECONDS))
 
     def _is_synced(self) -> bool:
+        if self._syncs >= _MOST_SYNCS:
+            return True
         began = self._now()
         for shards in (self._heirs, self._sources):
             self._ask(shards, "Sync", SyncRequest(), max(self._patience / 4, ANSWER_SECONDS))
         self._syncs += 1
-        return self._now() - began <= _QUICK_SYNC_SECONDS or self._syncs >= _MOST_SYNCS
+        return self._now() - began <= _QUICK_SYNC_SECONDS
 
     def _switch(self) -> None:
         """Calls wait for all of this."""

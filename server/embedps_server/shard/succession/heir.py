@@ -1,7 +1,5 @@
 """A shard as an heir. It copies only while the coordinator asks, which so sets the pace."""
 
-import math
-
 from embedps._core.errors import DataLoss, Unavailable
 from embedps.v1.control_pb2 import Work
 from embedps.v1.scaling_pb2 import Inheritance, InheritRequest
@@ -10,6 +8,7 @@ from embedps_server.config import ShardConfig
 from embedps_server.machine.machine import Machine
 from embedps_server.machine.threads import Turn
 from embedps_server.shard.shard import Shard
+from embedps_server.shard.succession.convergence import Convergence
 from embedps_server.shard.succession.heir_log import HeirLog
 from embedps_server.shard.succession.last_round import LastRound
 from embedps_server.shard.succession.row_copier import RowCopier
@@ -17,10 +16,6 @@ from embedps_server.shard.succession.sources import Copying, Sources
 from embedps_server.store.state import ShardState, check_same_epoch
 
 _SLICE_SECONDS, _TURN_SECONDS = 0.25, 1.0
-# What is left for the last round changed during the last pass. So it is little if that was this short.
-_SHORT_PASS_SECONDS = 0.25
-# It gets no less once passes take about as long as each other, or after so many.
-_ALIKE, _MOST_PASSES = 0.8, 20
 
 
 class Heir:
@@ -32,7 +27,7 @@ class Heir:
         self._steps: Copying | None = None
         # Of the request that `_steps` is for. An earlier one is late.
         self._stage = (0, False)
-        self._passes, self._is_near = 0, False
+        self._convergence = Convergence()
 
     def inherit(self, request: InheritRequest) -> Work:
         check_same_epoch(self._config.epoch, request.epoch)
@@ -50,10 +45,10 @@ class Heir:
                 raise Unavailable("a later call has come first")
             self._sources.order = request
             if self._steps is None or stage != self._stage:
-                self._stage, self._steps = stage, self._work(log, request)
+                self._stage, self._steps, self._convergence = stage, self._work(log, request), Convergence()
             self._go_on(self._steps)
         if log.state.is_inheriting:
-            is_unfinished = request.is_final or not self._is_near
+            is_unfinished = request.is_final or not self._convergence.is_near(self._now())
             return Work(rows=self._copier.copied, unfinished=int(is_unfinished))
         self._sources.close()
         self._machine.threads.wake()
@@ -77,10 +72,15 @@ class Heir:
         return self._log
 
     def _go_on(self, steps: Copying) -> None:
-        end, passes = self._now() + _SLICE_SECONDS, self._passes
+        end, passes = self._now() + _SLICE_SECONDS, self._convergence.passes
         try:
             for obstacle in steps:
-                if obstacle is not None or self._now() >= end or (self._is_near and self._passes > passes):
+                now, convergence = self._now(), self._convergence
+                if (
+                    obstacle is not None
+                    or now >= end
+                    or (convergence.passes > passes and convergence.is_near(now))
+                ):
                     break
             else:
                 return
@@ -93,14 +93,12 @@ class Heir:
     def _work(self, log: HeirLog, request: InheritRequest) -> Copying:
         heritage = Heritage(scaling=request.scaling)
         log.write(Inheritance(step=Inheritance.OPEN, latest=request.latest, heritage=heritage))
-        self._passes, self._is_near, seconds = 0, False, math.inf
+        convergence = self._convergence
         if request.is_final:
             yield from LastRound(log, self._sources, self._copier).steps()
             return
         while True:
-            began, before = self._now(), seconds
-            yield from self._copier.make_pass()
-            self._passes, seconds = self._passes + 1, self._now() - began
-            is_steady = _ALIKE * before <= seconds <= before / _ALIKE
-            self._is_near = seconds <= _SHORT_PASS_SECONDS or is_steady or self._passes >= _MOST_PASSES
+            began = self._now()
+            yield from self._copier.make_pass(convergence.pace)
+            convergence.note_pass(began, self._now())
             yield None

@@ -24,7 +24,6 @@ class _Mark(NamedTuple):
 
     process: int = 0
     clock: int = 0
-    erasures: int = 0
 
 
 class RowCopier:
@@ -32,13 +31,15 @@ class RowCopier:
         self._log, self._sources = log, sources
         # By incarnation and source.
         self._marks: dict[tuple[int, int], _Mark] = {}
+        # Likewise, the first erasure that has not been followed.
+        self._erasures: dict[tuple[int, int], int] = {}
         self.copied = 0
 
-    def make_pass(self) -> Copying:
+    def make_pass(self, pace: float) -> Copying:
         for table in self._log.state.tables.values():
+            yield from self._make_room(table)
             for source in self._sources.of(table.share):
-                yield from self._follow_erasures(table, source)
-                while not (yield from self._follow_changes(table, source)):
+                while not (yield from self._follow_changes(table, source, pace)):
                     pass
 
     def make_last_pass(self, table: Table) -> Copying:
@@ -50,33 +51,43 @@ class RowCopier:
                     f"all rows of shard {source} must be copied again, since a process restarted"
                 )
 
-    def _follow_erasures(self, table: Table, source: int) -> Copying:
-        """Only to make room in good time."""
+    def _make_room(self, table: Table) -> Copying:
+        """Removes the rows that the sources have lost, as far as they remember them."""
         key = table.info.incarnation
-        if (mark := self._marks.get((key, source))) is None:
-            return
-        page = Bequest(position=mark.erasures)
-        while not page.is_last:
-            page, data = yield from self._sources.ask(
-                source, BequeathRequest.ERASURES, table=key, position=page.position
-            )
-            ids = columns.from_bytes(columns.IDS, page.count, data)["id"]
-            with self._log.locked():
-                ids = ids[table.find(ids).slots >= 0]
-            yield from self.erase(table, np.unique(ids))
+        for source in self._sources.of(table.share):
+            page = Bequest(is_last=(key, source) not in self._erasures)
+            while not page.is_last:
+                page, data = yield from self._sources.ask(
+                    source, BequeathRequest.ERASURES, table=key, position=self._erasures[key, source]
+                )
+                ids = columns.from_bytes(columns.IDS, page.count, data)["id"]
+                with self._log.locked():
+                    ids = ids[table.find(ids).slots >= 0]
+                yield from self.erase(table, np.unique(ids))
+                self._erasures[key, source] = page.position
 
-    def _follow_changes(self, table: Table, source: int) -> Generator[Unavailable | None, None, bool]:
+    def _follow_changes(
+        self, table: Table, source: int, pace: float = 0
+    ) -> Generator[Unavailable | None, None, bool]:
         """False if the source's process is another: its slots differ, and it may have lost records."""
         key, page, began = (table.info.incarnation, source), Bequest(), None
         mark = self._marks.get(key, _Mark())
         while not page.is_last:
             page, data = yield from self._sources.ask(
-                source, BequeathRequest.CHANGES, table=key[0], since=mark.clock, position=page.position
+                source,
+                BequeathRequest.CHANGES,
+                table=key[0],
+                since=mark.clock,
+                position=page.position,
+                pace=pace,
             )
-            began = began or _Mark(page.process, page.clock, page.erasures)
+            began = began or _Mark(page.process, page.clock)
             if page.process != (mark.process or began.process):
                 self._marks.pop(key, None)
                 return False
+            self._erasures.setdefault(key, page.erasures)
+            if page.count > table.capacity - len(table):
+                yield from self._make_room(table)
             self._write(table, page, data)
         assert began is not None
         self._marks[key] = began

@@ -10,10 +10,11 @@ from embedps.v1.scaling_pb2 import BequeathRequest, Bequest, RetireRequest
 from embedps.v1.storage_pb2 import Retirement
 from embedps_server.config import MAX_SHARDS
 from embedps_server.log.kinds import RETIRE
-from embedps_server.machine.threads import Threads
+from embedps_server.machine.machine import Machine
 from embedps_server.shard.expiry import Expiry
 from embedps_server.shard.guarded_state import GuardedState
 from embedps_server.shard.storage import Storage
+from embedps_server.shard.succession.pace import Pace
 from embedps_server.store.sessions import Session
 from embedps_server.store.state import ShardState, check_same_epoch
 from embedps_server.store.stored_sessions import stored_floors, stored_session
@@ -26,8 +27,9 @@ _LARGEST_SESSION_BYTES = 8 << 20
 
 
 class Source:
-    def __init__(self, guarded: GuardedState, storage: Storage, expiry: Expiry, threads: Threads) -> None:
-        self._guarded, self._storage, self._expiry, self._threads = guarded, storage, expiry, threads
+    def __init__(self, guarded: GuardedState, storage: Storage, expiry: Expiry, machine: Machine) -> None:
+        self.pace = Pace(machine)
+        self._guarded, self._storage, self._expiry, self._threads = guarded, storage, expiry, machine.threads
         # Several heirs read each. By state, retirement, table and part; the shard's lock guards it.
         self._censuses: dict[tuple[int, ...], Census] = {}
         self._resumed = 0
@@ -87,6 +89,8 @@ class Source:
                 reply.clock, reply.erasures = table.clock, table.erasures.total
                 reply.count, reply.position, reply.is_last = len(page.columns["id"]), *page[1:]
                 pieces = columns.as_pieces(types, page.columns)
+        if request.pace > 0:
+            self.pace.allow(request.pace * reply.count)
         self._storage.sync()
         lead.confirm(has_appended=False)
         return reply, pieces
