@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from embedps.v1.control_pb2 import Change
 from embedps.v1.storage_pb2 import TableHeader
 from embedps_server.log.folder import RESTORE, ShardFolder
-from embedps_server.log.frames import Progress, new_file, open_file
+from embedps_server.log.frames import Frame, Progress, new_file, open_file
 from embedps_server.log.images import load_exact, write_headers, write_piece
-from embedps_server.log.kinds import RESTORE_FILE
+from embedps_server.log.kinds import COMMIT, RESTORE_FILE
 from embedps_server.store.capture import Piece
 from embedps_server.store.table import Table
 from embedps_server.store.table_share import Home
@@ -31,6 +31,14 @@ def write_restored(
 def restored_count(change: Change) -> int:
     """How many tables the change's file has. With none, there is no file."""
     return sum(key not in change.unreadable for key in change.restore.positions)
+
+
+def restored_revision(frame: Frame) -> int:
+    """That of the file which this journal record needs; 0 if it needs none."""
+    if frame.kind != COMMIT:
+        return 0
+    change = Change.FromString(frame.message)
+    return change.revision if restored_count(change) else 0
 
 
 def read_restored(folder: ShardFolder, change: Change, home: Home) -> dict[int, Table]:

@@ -13,6 +13,7 @@ from embedps.v1.replication_pb2 import Shipment
 from embedps_server.log import kinds
 from embedps_server.log.folder import RESTORE, SNAPSHOT
 from embedps_server.log.frames import NO_DATA, Frame
+from embedps_server.log.restores import restored_revision
 from embedps_server.machine.threads import Threads
 from embedps_server.shard.replica import parcels
 from embedps_server.shard.replica.applier import MAY_SHRINK, Applier
@@ -85,6 +86,9 @@ class Receiver:
             state = guarded.require()
             if first != storage.history.end + 1:
                 raise Unavailable(f"expected record {storage.history.end + 1}, got {first}")
+            for revision in filter(None, map(restored_revision, frames)):
+                if not self._disk.exists(path := storage.folder.file(RESTORE, revision)):
+                    raise Unavailable(f"{path} was removed")
             try:
                 for frame in frames:
                     storage.append_frame(

@@ -6,13 +6,11 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from embedps._core.errors import DataLoss, Error, Unavailable
-from embedps.v1.control_pb2 import Change
 from embedps.v1.replication_pb2 import Receipt, Shipment
 from embedps_server.config import ShardConfig
 from embedps_server.log.folder import RESTORE, SNAPSHOT
 from embedps_server.log.frames import Frame, open_stream
-from embedps_server.log.kinds import COMMIT
-from embedps_server.log.restores import restored_count
+from embedps_server.log.restores import restored_revision
 from embedps_server.log.tail import Tail
 from embedps_server.machine.machine import Machine
 from embedps_server.machine.threads import Pause, Steps
@@ -193,7 +191,7 @@ class Shipper:
         while True:
             yield Pause(lambda: primary.end > has or primary.asked > question or lead.is_over, _IDLE_SECONDS)  # noqa: B023
             question, frames = primary.asked, self._next_frames(has + 1)
-            if frames and (revision := _restored_revision(frames[0])):
+            if frames and (revision := restored_revision(frames[0])):
                 yield from self._send_file(RESTORE, revision)
             for shipment, data in parcels.shipments_of(frames, has + 1):
                 if self._send(shipment, data).life != self._life:
@@ -228,13 +226,6 @@ class Shipper:
         elif self._tail is not None and self._lead.primary.awaits(self._replica):
             self._use_tail(None)
         for position in range(1, len(frames)):
-            if _restored_revision(frames[position]):
+            if restored_revision(frames[position]):
                 return frames[:position]
         return frames
-
-
-def _restored_revision(frame: Frame) -> int:
-    if frame.kind != COMMIT:
-        return 0
-    change = Change.FromString(frame.message)
-    return change.revision if restored_count(change) else 0

@@ -10,7 +10,7 @@ _MOST_IDS = 1 << 18
 
 
 class Pace:
-    """Each page that an heir takes allows calls so many ids. Any thread may use it, without the shard's lock."""
+    """Each page that an heir takes allows calls so many ids. It needs no lock of the shard's."""
 
     def __init__(self, machine: Machine) -> None:
         self._now, self._threads = machine.clock.monotonic, machine.threads.apart()
