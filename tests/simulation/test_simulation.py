@@ -49,11 +49,11 @@ def serve_after_retiring(patch):
 
 # With a seed that is known to find each, to save time. If that no longer does, later ones are tried.
 BUGS = {
-    reply_before_the_backup_has_the_record: 15,
-    promote_a_replica_that_is_out_of_step: 66,
-    read_without_asking_the_backups: 33,
-    count_a_rebooted_replica_as_in_step: 15,
-    serve_after_retiring: 0,
+    reply_before_the_backup_has_the_record: 18,
+    promote_a_replica_that_is_out_of_step: 17,
+    read_without_asking_the_backups: 10,
+    count_a_rebooted_replica_as_in_step: 111,
+    serve_after_retiring: 1,
 }
 
 
