@@ -185,12 +185,12 @@ def test_a_serving_cluster_may_only_gain_nodes(namespace, values, message):
 
 
 def test_a_node_may_go_once_it_is_named_as_removed(namespace):
-    namespace.install({"nodes": 3})
+    namespace.install({"nodes": 3, "replicas": 3})
     namespace.report_running(namespace.pods(4)["embedps-head-0"], ready=True)
     wait_until(lambda: namespace.all("statefulsets")["embedps-head"]["status"].get("readyReplicas"))
     with pytest.raises(Refused, match="embedps-node-1 would go"):
-        namespace.install({"nodes": 1, "removedNodes": ["embedps-node-2"]})
-    namespace.install({"nodes": 2, "removedNodes": ["embedps-node-2"]})
+        namespace.install({"nodes": 1, "replicas": 3, "removedNodes": ["embedps-node-2"]})
+    namespace.install({"nodes": 2, "replicas": 3, "removedNodes": ["embedps-node-2"]})
     assert namespace.all("statefulsets")["embedps-node"]["spec"]["replicas"] == 2
 
 
