@@ -45,5 +45,5 @@ def error_from(failure: Any, where: str) -> Error:
     if code == StatusCode.DEADLINE_EXCEEDED:
         return Unavailable(f"{where}: no answer in time")
     if code == StatusCode.UNIMPLEMENTED:
-        return Error(f"{message} (is this the address of an embedps coordinator?)")
+        return Error(f"{message} (is this the address of an embedps coordinator, as new as this client?)")
     return Unavailable(message) if code in _PASSING else _BY_STATUS.get(code, Error)(message)
