@@ -105,7 +105,7 @@ def test_grpcurl_lists_the_services_and_describes_a_table(guarded):
         env = {"PATH": os.environ["PATH"], "EMBEDPS_TOKEN": TOKEN}
         return subprocess.check_output(["grpcurl", "-plaintext", *header, *arguments], env=env, text=True)
 
-    coordinator, shard, _ = guarded.addresses
+    coordinator, shard = guarded.addresses
     assert {"embedps.v1.Coordinator", "embedps.v1.Admin", HEALTH} <= set(grpcurl(coordinator, "list").split())
     assert "rpc Lookup" in grpcurl(shard, "describe", "embedps.v1.Shard")
     reply = grpcurl("-d", '{"name": "items"}', coordinator, "embedps.v1.Coordinator/GetTable")
