@@ -101,7 +101,12 @@ class Ledger:
             self._is_in_doubt = True
             raise
         self.catalog = catalog
-        self._listener(catalog)
+        try:
+            self._listener(catalog)
+        except Exception as error:
+            # So that it is written, and shown to the listener, again.
+            self._is_in_doubt = True
+            raise Unanswered(f"the catalog is written, but not yet acted on: {error!r}") from error
 
     def _settle(self) -> None:
         if self._is_in_doubt:
