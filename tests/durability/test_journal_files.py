@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from stat import S_ISREG
 
 import numpy as np
 import pytest
@@ -190,3 +191,21 @@ def test_calls_that_come_during_an_fsync_share_the_next_and_none_is_answered_bef
         disk.released.set()
         assert [call.result() for call in calls][-1] == [8]
         assert disk.syncs <= 2
+
+
+def test_records_that_a_replica_has_cut_off_do_not_come_back_after_a_power_loss(tmp_path):
+    class SyncedBytes(WatchedDisk):
+        def sync(self, fd):
+            synced[os.fstat(fd).st_ino] = os.pread(fd, 1 << 20, 0) if S_ISREG(os.fstat(fd).st_mode) else b""
+
+    synced = {}
+    with DirectCluster(tmp_path, shards=1, disk=SyncedBytes()) as cluster:
+        counter, storage = Counter(cluster), cluster.shards[0].storage
+        counter.add(2)
+        end = storage.history.end
+        counter.add(2)
+        storage.flush()
+        cluster.shards[0].drop_state("it is cut")
+        storage.cut_to(end)
+        last = storage.folder.files("journal")[-1]
+        assert synced[last.stat().st_ino] == last.read_bytes()

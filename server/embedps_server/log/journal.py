@@ -46,11 +46,11 @@ class Journal:
         """Go on from `end`, and drop whatever lies behind it."""
         folder, disk = self._folder, self._disk
         self.history, self.bases = history, bases
-        if later := [number for number in folder.numbers(JOURNAL) if number > end.number]:
-            # For good, or another power loss could join them to the records that follow now.
-            for number in later:
+        for number in folder.numbers(JOURNAL):
+            if number > end.number:
                 disk.remove(folder.file(JOURNAL, number))
-            disk.sync_path(folder.path)
+        # For good, also if the last process removed them, or a power loss could join them to what follows.
+        disk.sync_path(folder.path)
         path = folder.file(JOURNAL, end.number)
         fd = disk.create(path, overwrite=True)
         self.number, self._version = end.number, end.version
@@ -64,6 +64,8 @@ class Journal:
         else:
             self._writer = FrameWriter(disk, path, fd, end.offset)
         disk.truncate(fd, end.offset)
+        # Or a power loss could bring dropped records back, in front of the next file's.
+        disk.sync(fd)
         if self._fsync:
             # A repeat of any call may now be acknowledged, though its fsync never happened.
             for each in [*folder.files(JOURNAL), folder.path]:
