@@ -1,6 +1,5 @@
 """A table's spec: checked once here, for clients and servers alike."""
 
-import copy
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from embedps import init, optim
 from embedps._core.checks import INT64_MAX, checked_name, flag, real_number, whole_number
 from embedps._core.errors import Error, InvalidArgument
 from embedps._core.limits import MAX_ROW_AXES, MAX_ROW_WIDTH
+from embedps._core.messages import copied
 from embedps.v1 import table_pb2
 
 # Keyed by their field in table.proto.
@@ -231,7 +231,7 @@ def spec_from_message(message: table_pb2.TableSpec) -> TableSpec:
 
 def refuse_unknown_settings(message: Message, what: str) -> None:
     """For servers. A client may use a table without knowing all about it."""
-    known = copy.deepcopy(message)
+    known = copied(message)
     known.DiscardUnknownFields()
     if known.ByteSize() != message.ByteSize():
         raise InvalidArgument(f"{what} has a setting that this version of embedps does not know; upgrade it")

@@ -1,9 +1,9 @@
 """A shard's whole state in one file: this header, then an image of each table."""
 
-import copy
 from pathlib import Path
 from random import Random
 
+from embedps._core.messages import copied
 from embedps.v1.storage_pb2 import SnapshotHeader
 from embedps_server.log.frames import FrameWriter, open_file
 from embedps_server.log.images import load_exact
@@ -43,8 +43,8 @@ def read_snapshot(disk: Disk, path: Path, number: int, random: Random) -> tuple[
             header.cluster, header.index, header.shards, header.revision, random, header.epoch
         )
         state.tables = load_exact(reader, header.tables, state.home)
-    state.change, state.sources = header.change, copy.deepcopy(header.sources)
+    state.change, state.sources = header.change, copied(header.sources)
     state.lost = {status.info.incarnation: status for status in header.lost}
-    state.retirement, state.heritage = copy.deepcopy(header.retirement), copy.deepcopy(header.heritage)
+    state.retirement, state.heritage = copied(header.retirement), copied(header.heritage)
     state.sessions = Sessions(map(loaded_session, header.sessions), loaded_floors(header.retired_sessions))
-    return state, History.from_message(copy.deepcopy(header.history))
+    return state, History.from_message(copied(header.history))

@@ -1,10 +1,10 @@
 """An heir's record, as a step of the state machine. Serving and recovery both run it."""
 
-import copy
 import dataclasses
 from collections.abc import Iterable
 
 from embedps._core.jit import Bytes
+from embedps._core.messages import copied
 from embedps.v1.scaling_pb2 import Inheritance
 from embedps.v1.table_pb2 import TableInfo
 from embedps_server.store.admission import WaitingRoom
@@ -39,7 +39,7 @@ class Inheriting:
     def _prepare_tables(self, _data: Bytes) -> int:
         """Each of these returns the bytes that the step adds."""
         self._tables = self._state.tables or {
-            info.incarnation: self._new_table(copy.deepcopy(info)) for info in self._record.latest.tables
+            info.incarnation: self._new_table(copied(info)) for info in self._record.latest.tables
         }
         shares = [table.share for table in self._tables.values()]
         self._rooms = [
@@ -55,7 +55,7 @@ class Inheriting:
         for table, room in zip(self._tables.values(), self._rooms, strict=True):
             table.waiting = room
         state.tables, state.sessions = self._tables, Sessions()
-        state.heritage = copy.deepcopy(self._record.heritage)
+        state.heritage = copied(self._record.heritage)
         state.note_change(latest)
 
     def _read(self, data: Bytes, types: columns.Types | None = None) -> None:
@@ -130,4 +130,4 @@ class Inheriting:
             table.counters = Counters(**{name: getattr(totals.counters, name) for name in names})
             if table.directory.policy.score_reader():
                 table.directory.take_policy(table.directory.policy, Progress(totals.sheltered))
-        self._state.heritage = copy.deepcopy(self._record.heritage)
+        self._state.heritage = copied(self._record.heritage)
