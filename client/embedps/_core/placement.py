@@ -53,6 +53,11 @@ class Placement:
         return range(start, (index_num or _MIXED_RANGE) if last else start + self.range_size)
 
 
+def overlap(first: range, second: range) -> int:
+    """How many indices two spans have in common."""
+    return max(min(first.stop, second.stop) - max(first.start, second.start), 0)
+
+
 def check_id_range(ids: Ints, lowest: int, highest: int, what: str) -> None:
     if ids.size and not (lowest <= ids.min() and ids.max() <= highest):
         outside = ids[(ids < lowest) | (ids > highest)].flat[0]

@@ -9,7 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from embedps._core.errors import AlreadyExists, DataLoss, InvalidArgument, NotFound, StorageUnavailable
-from embedps._core.placement import Placement
+from embedps._core.placement import Placement, overlap
 from embedps.v1.control_pb2 import Change, CheckpointFiles, RestoreSource, Work
 from embedps.v1.storage_pb2 import Manifest, TableHeader
 from embedps.v1.table_pb2 import TableInfo
@@ -142,9 +142,7 @@ class _Source:
         spans = {shard: theirs.span(shard, index_num) for shard in range(restore.shards)}
         # Shard 0 also verifies the files that no id can be in.
         self._shards = [
-            shard
-            for shard, span in spans.items()
-            if min(span.stop, mine.stop) > max(span.start, mine.start) or not (span or home.index)
+            shard for shard, span in spans.items() if overlap(span, mine) or not (span or home.index)
         ]
 
     def _images(self) -> Iterator[tuple[TableHeader, Iterator[ColumnChunk]]]:

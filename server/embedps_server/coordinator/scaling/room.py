@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from embedps._core.errors import CapacityExceeded, DataLoss, Error
-from embedps._core.placement import Placement
+from embedps._core.placement import Placement, overlap
 from embedps._core.spec import spec_from_message
 from embedps.v1.shard_pb2 import ShardStatus
 
@@ -33,8 +33,7 @@ def bytes_by_shard(sources: Sequence[ShardStatus], shards: int) -> list[int]:
             theirs = Placement.of(spec.index_num, len(sources)).span(source.index, spec.index_num)
             placement = Placement.of(spec.index_num, shards)
             for shard in range(shards):
-                ours = placement.span(shard, spec.index_num)
-                common = max(min(ours.stop, theirs.stop) - max(ours.start, theirs.start), 0)
+                common = overlap(placement.span(shard, spec.index_num), theirs)
                 sizes[shard] += table.rows * spec.row_bytes * common / (theirs.stop - theirs.start)
     return list(map(int, sizes))
 

@@ -7,7 +7,7 @@ import grpc
 
 from embedps._core.errors import Unavailable
 from embedps._core.jit import Bytes
-from embedps._core.placement import Placement
+from embedps._core.placement import Placement, overlap
 from embedps._wire.channel import call_metadata
 from embedps._wire.framing import unpack
 from embedps._wire.grpc_errors import error_from
@@ -40,7 +40,7 @@ class Sources:
         index_num, theirs = share.spec.index_num, self.placement(share)
         ours = share.placement.span(self._config.index, index_num)
         spans = [theirs.span(source, index_num) for source in range(self.count)]
-        return [n for n, span in enumerate(spans) if max(span.start, ours.start) < min(span.stop, ours.stop)]
+        return [n for n, span in enumerate(spans) if overlap(span, ours)]
 
     def ask(self, source: int, part: Any, **fields: Any) -> _Asking:
         while True:
