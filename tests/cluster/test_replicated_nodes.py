@@ -14,6 +14,7 @@ import pytest
 import embedps
 from embedps_server.config import EtcdAccess
 from embedps_server.coordinator.etcd import Etcd as Gateway
+from embedps_server.launch.nodes.orders import keep_orders, kept_orders
 from tests.support.cli import psctl_at
 from tests.support.etcd import Etcd
 from tests.support.kubernetes import need, run
@@ -108,6 +109,10 @@ def test_all_nodes_start_again_without_the_head_and_one_without_its_folder(machi
         machines.kill(name)
     shutil.rmtree(backup.folder)
     for name, host in NODES.items():
+        # As if the head had died before it told the nodes of each other.
+        orders = kept_orders(machines.folder / name)
+        del orders.coordinators[:]
+        keep_orders(machines.folder / name, orders)
         machines.join(name, host, *etcd.access)
     assert [node for node, _ in replicas(client)] == list(NODES.values())
     np.testing.assert_array_equal(client.table("sums").get(IDS), rows)

@@ -43,9 +43,12 @@ class Heads:
         self._in_charge: str | None = None
         self._links: dict[str, _Link] = {}
 
-    def send(self, report: NodeReport) -> NodeOrders:
-        """To the one in charge or, while that is unknown or in doubt, to all at once."""
-        addresses = [self._in_charge] if self._in_charge else {*self._named, *self.learned}
+    def send(self, report: NodeReport, own: Sequence[str]) -> NodeOrders:
+        """To the one in charge or, while that is unknown or in doubt, to all at once.
+
+        The node's `own` standby learns from etcd who is in charge, even if every other that it knew is gone.
+        """
+        addresses = [self._in_charge] if self._in_charge else {*self._named, *self.learned, *own}
         for address in set(self._links).difference(addresses):
             self._links.pop(address).channel.close()
         done = queue.SimpleQueue[tuple[_Link, Any]]()

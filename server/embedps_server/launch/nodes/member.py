@@ -88,7 +88,7 @@ class Member:
     def report(self) -> Error | None:
         """Report once, and obey. Returns what went wrong; a node that was never let in raises a refusal."""
         try:
-            orders = self._heads.send(self._fresh_report())
+            orders = self._heads.send(self._fresh_report(), self._standby.join_ports)
         except Error as error:
             self._go_on_after(error)
             return error

@@ -17,6 +17,11 @@ class Standby:
         self._plan = Plan()
         self.runs = False
 
+    @property
+    def join_ports(self) -> list[str]:
+        """Its own, as host:port, if it runs."""
+        return [addresses.join_address(self._node.advertise, self._plan.standby.join_port)] * self.runs
+
     def obey(self, orders: NodeOrders) -> None:
         plan = Plan(settings=orders.settings, standby=orders.standby)
         is_new, self._plan = plan != self._plan, plan
