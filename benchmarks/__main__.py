@@ -40,7 +40,7 @@ def main(arguments: list[str] | None = None) -> int:
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 180)
     if options.list:
         for name, case in cases.items():
-            console.print(f"{name:32}{catalog.title(case)}")
+            console.print(f"{name:34} {catalog.title(case)}")
         return 0
 
     settings = Settings(options.scale, options.rounds, options.peer and tuple(options.peer))

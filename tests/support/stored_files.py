@@ -79,21 +79,23 @@ def read_table(source):
     def column(name, dtype, *shape):
         return np.frombuffer(raw.pop(name, b""), dtype).reshape(shape)
 
-    rows, width = header.rows, math.prod(header.info.spec.value_shape)
+    spec = header.info.spec
+    rows, width = header.rows, math.prod(spec.value_shape)
     order = np.argsort(column("recency", "<i4", rows))
     seen = np.argsort(column("waiting_recency", "<i4", header.waiting))
-    state_width = _state_width(header.info.spec.optimizer, width)
+    state_width = _state_width(spec.optimizer, width)
     table = {
         "ids": column("id", "<i8", rows)[order].tolist(),
         "born": column("born", "<i8", rows)[order].tolist(),
         "changed": column("changed", "<i8", rows)[order].tolist(),
         # As integers, so that equal means equal bits.
-        "values": column("values", "<u4", rows, width)[order].tolist(),
+        "values": column("values", "<u2" if spec.narrow_dtype else "<u4", rows, width)[order].tolist(),
         "state": column("state", "<u4", rows, state_width)[order].tolist(),
         "waiting": column("waiting_id", "<i8", header.waiting)[seen].tolist(),
         "counts": column("waiting_count", "<i8", header.waiting)[seen].tolist(),
         "erased": column("erased", "<i8", header.erasures_kept).tolist(),
     }
+    table |= {name: column(name, "<i8", rows)[order].tolist() for name in ("score", "age") if name in raw}
     assert not raw
     return table
 
