@@ -41,7 +41,7 @@ if _typing.TYPE_CHECKING:
     from embedps._export.follower import Follower
     from embedps._export.rows import Rows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AlreadyExists",
