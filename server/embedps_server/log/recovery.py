@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from embedps._core.errors import DataLoss
 from embedps.v1.control_pb2 import Change
@@ -126,8 +126,8 @@ def _promises_records(folder: ShardFolder, number: int) -> bool:
     return False
 
 
-def replay(folder: ShardFolder, state: ShardState, frame: Frame) -> int:
-    """Apply one record. Returns the bytes that it read from other files."""
+def replay(folder: ShardFolder, state: ShardState, frame: Frame, restore: BinaryIO | None = None) -> int:
+    """Apply one record. Returns the bytes that it read from its restore file, which may be open already."""
     if frame.kind == REGISTER:
         state.sessions.register(RegisterReply.FromString(frame.message).session)
     elif frame.kind == EXPIRE:
@@ -138,7 +138,9 @@ def replay(folder: ShardFolder, state: ShardState, frame: Frame) -> int:
         Inheriting(state, Inheritance.FromString(frame.message), frame.data, lambda _size: None).apply()
     elif frame.kind == COMMIT:
         change = Change.FromString(frame.message)
-        CatalogChange.decided(state, change, read_restored(folder, change, state.home)).apply_at_once()
+        CatalogChange.decided(
+            state, change, read_restored(folder, change, state.home, restore)
+        ).apply_at_once()
         return folder.disk.size(folder.file(RESTORE, change.revision))
     elif frame.kind not in (TERM, DIGEST):
         kind = CALLS[METHOD_OF[frame.kind]]

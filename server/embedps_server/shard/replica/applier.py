@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import BinaryIO
 
 from embedps._core.errors import Unavailable
 from embedps.v1.control_pb2 import Change, DigestRequest
@@ -50,8 +51,8 @@ class Applier:
         if must_wait and not self._threads.wait(lambda: not guarded.cloning, _CLONE_SECONDS):
             raise Unavailable("the replica is still filling a clone")
 
-    def apply(self, state: ShardState, frames: Sequence[Frame], first: int) -> None:
-        """Under the lock."""
+    def apply(self, state: ShardState, frames: Sequence[Frame], first: int, restore: BinaryIO | None) -> None:
+        """Under the lock. It closes `restore`, the file that the first record needs."""
         storage = self._storage
         for position, frame in enumerate(frames):
             if (
@@ -62,12 +63,14 @@ class Applier:
                 self._begin_clones(CatalogChange.decided(state, change, {}))
                 continue
             size_before = state.bytes if frame.kind in MAY_SHRINK else 0
-            replay(storage.folder, state, frame)
+            replay(storage.folder, state, frame, restore)
             if frame.kind == kinds.DIGEST:
                 id_ = DigestRequest.FromString(frame.message).id
                 self._shard.control.digests.begin(id_, first + position, state)
             if size_before:
                 storage.after_shrinking(state, size_before)
+        if restore is not None:
+            restore.close()
         storage.after_record(state)
 
     def _begin_clones(self, prepared: CatalogChange) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from embedps._core.errors import InvalidArgument, Unavailable
 from embedps._core.jit import Bytes
@@ -86,16 +87,22 @@ class Receiver:
             state = guarded.require()
             if first != storage.history.end + 1:
                 raise Unavailable(f"expected record {storage.history.end + 1}, got {first}")
-            for revision in filter(None, map(restored_revision, frames)):
-                if not self._disk.exists(path := storage.folder.file(RESTORE, revision)):
-                    raise Unavailable(f"{path} was removed")
+            # A restore comes first in its shipment.
+            restore = self._open_restore(revision) if (revision := restored_revision(frames[0])) else None
             try:
                 for frame in frames:
                     storage.append_frame(
                         frame, must_fit=frame.kind in (*MAY_SHRINK, kinds.TERM, kinds.RETIRE)
                     )
             finally:
+                appended = frames[: storage.history.end + 1 - first]
                 # The receipt need not wait for this.
-                guarded.defer(
-                    partial(self._applier.apply, state, frames[: storage.history.end + 1 - first], first)
-                )
+                guarded.defer(partial(self._applier.apply, state, appended, first, restore))
+
+    def _open_restore(self, revision: int) -> BinaryIO:
+        """Before its record is appended, which must then apply even if the file is deleted."""
+        path = self._storage.folder.file(RESTORE, revision)
+        try:
+            return self._disk.read(path)
+        except FileNotFoundError:
+            raise Unavailable(f"{path} was removed") from None

@@ -1,8 +1,8 @@
 """The primary's worker for one other replica: it brings that to the primary's log, and keeps it there."""
 
 import logging
-from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from embedps._core.errors import DataLoss, Error, Unavailable
@@ -10,7 +10,7 @@ from embedps.v1.replication_pb2 import Receipt, Shipment
 from embedps_server.config import ShardConfig
 from embedps_server.log.folder import RESTORE, SNAPSHOT
 from embedps_server.log.frames import Frame, open_stream
-from embedps_server.log.restores import restored_revision
+from embedps_server.log.restores import check_restored, restored_revision
 from embedps_server.log.tail import Tail
 from embedps_server.machine.machine import Machine
 from embedps_server.machine.threads import Pause, Steps
@@ -28,7 +28,7 @@ _log = logging.getLogger("embedps")
 _IDLE_SECONDS = 0.5
 # One connection may break without a replica falling out of step.
 _GRACE_SECONDS = 0.1
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS, _LONGEST_RETRY_OF_SNAPSHOT_SECONDS = 0.05, 0.5, 30.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS, _LONGEST_COSTLY_RETRY_SECONDS = 0.05, 0.5, 30.0
 _LOADING_SECONDS = 0.05
 # Calls wait this long for the file of a restore to arrive, and then go on without the replica.
 _RESTORE_SECONDS = 3.0
@@ -45,8 +45,8 @@ class Shipper:
         self._config, self._machine, self._now = config, machine, machine.clock.monotonic
         self._serial = self._process = self._life = 0
         self._tail: Tail | None = None
-        # When it last did all that it was asked to, what has gone wrong since, and what that cost.
-        self._well_at, self._problem, self._was_sent_snapshot = self._now(), "", False
+        # When it last did all that was asked, what has gone wrong since, and whether that cost a snapshot.
+        self._well_at, self._problem, self._was_costly = self._now(), "", False
         self._delay = 0.0
 
     def steps(self) -> Steps:
@@ -74,9 +74,9 @@ class Shipper:
         return Pause(lambda: self._lead.is_over, seconds)
 
     def _failed(self, error: Exception) -> None:
-        longest = _LONGEST_RETRY_OF_SNAPSHOT_SECONDS if self._was_sent_snapshot else _LONGEST_RETRY_SECONDS
+        longest = _LONGEST_COSTLY_RETRY_SECONDS if self._was_costly else _LONGEST_RETRY_SECONDS
         self._delay = min(max(2 * self._delay, _FIRST_RETRY_SECONDS), longest)
-        self._was_sent_snapshot = False
+        self._was_costly = False
         if self._now() - self._well_at >= _GRACE_SECONDS:
             self._give_up()
             if not self._problem:
@@ -144,7 +144,7 @@ class Shipper:
         number, end = self._storage.newest_snapshot()
         self._use_tail(self._storage.tail_from(end + 1))
         _log.info("replica %d gets a snapshot", self._replica)
-        self._was_sent_snapshot = True
+        self._was_costly = True
         process, life = self._process, (yield from self._send_file(SNAPSHOT, number))
         yield from self._greet()
         if (self._process, self._life) != (process, life):
@@ -152,6 +152,23 @@ class Shipper:
             self._storage.snapshots.request()
             raise Unavailable("it has not loaded the snapshot")
         return end
+
+    @contextmanager
+    def _mending_damage(self) -> Iterator[None]:
+        """For reading our own files. A snapshot replaces one that is damaged or gone."""
+        try:
+            yield
+        except DataLoss:
+            self._was_costly = True
+            self._storage.snapshots.request()
+            raise
+
+    def _send_restore(self, frame: Frame, revision: int) -> Steps:
+        with self._mending_damage():
+            # A damaged file would halt the replica. One that is waited for gets it newly written.
+            if not self._lead.primary.awaits(self._replica):
+                yield from check_restored(self._storage.folder, frame)
+            yield from self._send_file(RESTORE, revision)
 
     def _send_file(self, kind: str, number: int) -> Generator[Pause | None, None, int]:
         """Returns the replica's life after it."""
@@ -192,7 +209,7 @@ class Shipper:
             yield Pause(lambda: primary.end > has or primary.asked > question or lead.is_over, _IDLE_SECONDS)  # noqa: B023
             question, frames = primary.asked, self._next_frames(has + 1)
             if frames and (revision := restored_revision(frames[0])):
-                yield from self._send_file(RESTORE, revision)
+                yield from self._send_restore(frames[0], revision)
             for shipment, data in parcels.shipments_of(frames, has + 1):
                 if self._send(shipment, data).life != self._life:
                     raise Unavailable("it has lost records")
@@ -207,7 +224,7 @@ class Shipper:
                 # The log grows by one record for every two that it gets, so that it does catch up.
                 had, end_then = (has, primary.end) if was_near else (had, end_then)
                 lead.limit(replica, None if is_near else end_then + _NEAR + (has - had) // 2)
-            self._well_at, self._problem, self._was_sent_snapshot, self._delay = self._now(), "", False, 0.0
+            self._well_at, self._problem, self._was_costly, self._delay = self._now(), "", False, 0.0
 
     def _next_frames(self, first: int) -> Sequence[Frame]:
         """A restore comes first or not at all, since its file must come before it."""
@@ -218,11 +235,8 @@ class Shipper:
             if self._tail is None or self._tail.index >= first:
                 self._use_tail(self._storage.tail_from(first))
             assert self._tail is not None
-            try:
+            with self._mending_damage():
                 frames = self._tail.read(first, self._lead.primary.end, parcels.PIECE_BYTES // 2)
-            except DataLoss:
-                self._storage.snapshots.request()
-                raise
         elif self._tail is not None and self._lead.primary.awaits(self._replica):
             self._use_tail(None)
         for position in range(1, len(frames)):
