@@ -7,8 +7,8 @@ from embedps.v1.replication_pb2 import Group
 from embedps.v1.storage_pb2 import Catalog, Move
 from embedps_server.config import ShardAddress
 from embedps_server.layout import Formation, coming_formation, present_formation
-from embedps_server.replication.election import Shape
 from embedps_server.replication.life import is_arrival
+from embedps_server.replication.reshaping import Shape
 
 _NOWHERE = ShardAddress("")
 

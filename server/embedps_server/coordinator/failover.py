@@ -1,4 +1,4 @@
-"""Writes to the catalog what `replication.election` decides for one epoch's shards."""
+"""Writes to the catalog what `replication` decides for one epoch's shards."""
 
 import logging
 import math
@@ -15,6 +15,7 @@ from embedps_server.machine.machine import Machine
 from embedps_server.replication import election
 from embedps_server.replication.election import Decision
 from embedps_server.replication.life import in_step
+from embedps_server.replication.reshaping import reshape
 
 _log = logging.getLogger("embedps")
 
@@ -60,9 +61,8 @@ class Failover:
     def _decision(self, catalog: Catalog, view: View) -> Decision | None:
         is_calm = self._clock.monotonic() - self._failed_over_at[view.shard] >= _CALM_SECONDS
         wanted = wanted_shape(catalog, self._watchers.epoch, view.shard)
-        return election.decide(view.group, view.sightings, view.has_rows, is_calm) or election.reshape(
-            view.group, view.sightings, wanted
-        )
+        decision = election.decide(view.group, view.sightings, view.has_rows, is_calm)
+        return decision or reshape(view.group, view.sightings, wanted)
 
     def _decide(self, shard: int) -> None:
         catalog = self._ledger.catalog

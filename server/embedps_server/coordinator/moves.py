@@ -1,4 +1,4 @@
-"""Beginning and ending a replica's move to another node. `election.reshape` does what lies between."""
+"""Beginning and ending a replica's move to another node. `reshaping.reshape` does what lies between."""
 
 from embedps._core.errors import InvalidArgument, Unavailable
 from embedps.v1.storage_pb2 import Catalog, Move

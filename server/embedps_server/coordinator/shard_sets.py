@@ -18,7 +18,7 @@ from embedps_server.coordinator.shards import Method
 from embedps_server.coordinator.watchers import Watchers
 from embedps_server.layout import Formation, present_formation
 from embedps_server.machine.machine import Machine
-from embedps_server.replication.election import shape_of
+from embedps_server.replication.reshaping import shape_of
 
 
 class ShardSet:

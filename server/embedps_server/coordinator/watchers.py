@@ -36,8 +36,7 @@ class View(NamedTuple):
 
     @property
     def is_served(self) -> bool:
-        """Whether it has a primary that was last seen to lead."""
-        return election.leads(self.group, self.sightings[self.group.primary.replica])
+        return election.is_served(self.group, self.sightings)
 
     @property
     def eligible(self) -> list[int]:

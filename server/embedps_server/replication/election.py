@@ -1,4 +1,4 @@
-"""Rules 1, 3, 4 and 8 on the coordinator: the next entry for a shard in the catalog."""
+"""Rules 1, 3 and 4 on the coordinator: the next entry for a shard in the catalog."""
 
 import copy
 from collections.abc import Collection, Iterable, Sequence
@@ -34,38 +34,33 @@ class Decision(NamedTuple):
     cause: str = ""
     # Whether nothing has failed.
     is_planned: bool = False
+    # Whether it completes a move.
     has_moved: bool = False
 
 
-class Shape(NamedTuple):
-    """As in `Group`."""
-
-    replicas: int
-    moving: int | None = None
-
-
-def shape_of(group: Group) -> Shape:
-    return Shape(group.replicas, group.moving if group.HasField("moving") else None)
-
-
-def leads(group: Group, sighting: Sighting) -> bool:
-    reply = sighting.reply
+def is_served(group: Group, sightings: Sequence[Sighting]) -> bool:
+    """Whether the primary was last seen to lead."""
+    reply = sightings[group.primary.replica].reply
     return reply is not None and reply.leads and (reply.term, reply.process) == (group.term, group.process)
 
 
+def answering_in_step(group: Group, sightings: Sequence[Sighting]) -> list[int]:
+    members = in_step(group)
+    return [n for n, each in enumerate(sightings) if each.answer and Member(n, each.answer.life) in members]
+
+
 def eligible(group: Group, sightings: Sequence[Sighting], has_rows: bool) -> list[int]:
-    """The replicas that answer, and are known to have every acknowledged record."""
+    """Rule 3: the replicas that answer, and are known to have every acknowledged record."""
     answers = {replica: answer for replica, each in enumerate(sightings) if (answer := each.answer)}
     if not has_rows:
         return list(answers)
     if not group.term:
         # The shard has had a single replica.
         return [replica for replica, answer in answers.items() if replica == 0 and answer.cluster]
-    members = in_step(group)
     if group.replicas == 1 and 0 in answers and answers[0].last_term == group.term:
         # It has had nobody to fall behind, so after a reboot it goes on with what it has.
         return [0]
-    return [replica for replica, answer in answers.items() if Member(replica, answer.life) in members]
+    return answering_in_step(group, sightings)
 
 
 def furthest(replicas: Iterable[int], sightings: Sequence[Sighting]) -> int:
@@ -89,77 +84,32 @@ def elect(group: Group, replica: int, sightings: Sequence[Sighting]) -> Group:
         process=reply.process,
         in_step=[each.to_message() for each in (sorted(members) if member in members else [member])],
         replicas=len(sightings),
-        moving=shape_of(group).moving,
+        moving=group.moving if group.HasField("moving") else None,
     )
-
-
-def reshape(group: Group, sightings: Sequence[Sighting], wanted: Shape) -> Decision | None:
-    """Replicas come and go only with a new term, which one that stays and is in step leads."""
-    primary, shape = group.primary.replica, shape_of(group)
-    if not (_is_served(group, sightings) and sightings[primary].answer):
-        return None
-    members = in_step(group)
-    safe = [n for n, each in enumerate(sightings) if each.answer and Member(n, each.answer.life) in members]
-    # By present number, the next one of each that stays.
-    numbers = {replica: replica for replica in range(len(sightings))}
-    arrival = shape.replicas - 1
-    # It is too late to abandon a move once the replica itself is out of step.
-    has_moved = shape.moving is not None and arrival in safe and (shape == wanted or shape.moving not in safe)
-    if shape.moving is not None and has_moved:
-        numbers[arrival], cause = numbers.pop(shape.moving), f"replica {shape.moving} has moved"
-        wanted = Shape(arrival)
-    elif shape == wanted:
-        return None
-    else:
-        if shape.moving is not None:
-            wanted = Shape(shape.replicas - 1)
-        numbers = {replica: replica for replica in numbers if replica < wanted.replicas}
-        cause = f"the number of replicas is now {wanted.replicas}"
-        if any(member.replica not in numbers for member in members) and not numbers.keys() <= set(safe):
-            return None
-    if not (staying := [replica for replica in safe if replica in numbers]):
-        return None
-    elected = elect(group, primary if primary in staying else furthest(staying, sightings), sightings)
-    renumbered = sorted(Member(numbers[replica], life) for replica, life in members if replica in numbers)
-    reshaped = Group(
-        term=elected.term,
-        version=elected.version,
-        primary=Member(numbers[elected.primary.replica], elected.primary.life).to_message(),
-        process=elected.process,
-        in_step=[member.to_message() for member in renumbered],
-        replicas=wanted.replicas,
-        moving=wanted.moving,
-    )
-    return Decision(reshaped, cause, is_planned=True, has_moved=has_moved)
 
 
 def decide(group: Group, sightings: Sequence[Sighting], has_rows: bool, minds_disks: bool) -> Decision | None:
     """Without `has_rows`, any replica will do. Only with `minds_disks` is a bad disk a cause."""
-    if any(each.reply is None and not each.is_down for each in sightings) and not _is_served(
-        group, sightings
-    ):
+    has_seen_all = all(each.reply is not None or each.is_down for each in sightings)
+    if not (has_seen_all or is_served(group, sightings)):
         return None
     candidates = eligible(group, sightings, has_rows)
     if cause := _why_elect(group, sightings, candidates if minds_disks else ()):
         fit = [replica for replica in candidates if not _write_error(sightings[replica])] or candidates
         return Decision(elect(group, furthest(fit, sightings), sightings), cause) if fit else None
+    return _proposed(group, sightings) if is_served(group, sightings) else None
+
+
+def _proposed(group: Group, sightings: Sequence[Sighting]) -> Decision | None:
+    """Rule 4: the primary says who is in step, for the version after the one that it knows."""
     reply = sightings[group.primary.replica].reply
-    if (
-        reply is not None
-        and _is_served(group, sightings)
-        and reply.proposal
-        and reply.version == group.version
-    ):
-        proposed = copy.deepcopy(group)
-        proposed.version += 1
-        del proposed.in_step[:]
-        proposed.in_step.extend(reply.proposal)
-        return Decision(proposed)
-    return None
-
-
-def _is_served(group: Group, sightings: Sequence[Sighting]) -> bool:
-    return leads(group, sightings[group.primary.replica])
+    if reply is None or not reply.proposal or reply.version != group.version:
+        return None
+    proposed = copy.deepcopy(group)
+    proposed.version += 1
+    del proposed.in_step[:]
+    proposed.in_step.extend(reply.proposal)
+    return Decision(proposed)
 
 
 def _write_error(sighting: Sighting) -> str:

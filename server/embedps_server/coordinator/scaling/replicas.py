@@ -1,4 +1,4 @@
-"""Another number of replicas: the catalog asks for it, and `election.reshape` does the rest."""
+"""Another number of replicas: the catalog asks for it, and `reshaping.reshape` does the rest."""
 
 from embedps._core.errors import Unavailable
 from embedps.v1.coordinator_pb2 import Operation
