@@ -16,7 +16,7 @@ from embedps._wire.grpc_errors import error_from, is_refusal
 from embedps.v1 import control_pb2, replication_pb2, scaling_pb2, shard_pb2
 from embedps.v1.control_pb2 import Work
 from embedps_server.config import TENURE_HEADER, Security
-from embedps_server.coordinator.shards import Method, PrimaryChanged
+from embedps_server.coordinator.shards import Method, PrimaryChanged, total_of
 from embedps_server.machine.machine import Machine
 
 _POLL_SECONDS = 0.25
@@ -45,7 +45,8 @@ class _Answers:
     """What the shards have said to one call."""
 
     def __init__(self, names: list[str]) -> None:
-        self.names, self._sum = names, Work()
+        self.names = names
+        self._works: list[Work] = []
         # For each shard that has not done the work, why.
         self.missing = {index: f"{name}: no answer in time" for index, name in enumerate(names)}
         # The first that asking again would not cure.
@@ -69,14 +70,12 @@ class _Answers:
                 self.error = self.error or error
         else:
             del self.missing[index]
-            self._sum.rows += work.rows
-            self._sum.bytes += work.bytes
-            self._sum.dropped += work.dropped
+            self._works.append(work)
 
     def total(self) -> Work:
         if self.missing:
             raise self.error or Unavailable("; ".join(self.missing.values()), tuple(self.missing))
-        return self._sum
+        return total_of(self._works)
 
 
 class GrpcShards:

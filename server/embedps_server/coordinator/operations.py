@@ -13,7 +13,7 @@ from embedps._core.errors import InvalidArgument, StorageUnavailable, Unavailabl
 from embedps.v1.coordinator_pb2 import Attempt, Operation
 from embedps_server.coordinator.scaling.scaler import Scaler
 from embedps_server.coordinator.shards import Shards, patience_of
-from embedps_server.coordinator.transactions import Transactions
+from embedps_server.coordinator.transactions import RECHECK_SECONDS, Transactions
 from embedps_server.machine.machine import Machine
 from embedps_server.machine.threads import Pause, Steps
 from embedps_server.rpc.hosting import Unanswered, unanswered_on_failure
@@ -24,8 +24,6 @@ _log = logging.getLogger("embedps")
 # How long a request waits for its change before answering "not yet".
 _WAIT_SECONDS = 0.25
 _IDLE_SECONDS = 0.5
-# How often idle shards are sent the latest change, in case one has come back without it.
-RECHECK_SECONDS = 5.0
 MAX_WAITING = 1024
 
 

@@ -1,5 +1,6 @@
 """What the coordinator's logic needs of the shards: `GrpcShards` in a server, function calls in a test."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Protocol
 
 from embedps._core.errors import Unavailable
@@ -28,6 +29,16 @@ class Shards(Protocol):
         It raises `Unavailable` once some have not answered, and none has advanced for `patience` seconds.
         A change goes on at a shard's new primary, and "WriteCheckpoint" raises `PrimaryChanged`.
         """
+
+
+def total_of(works: Iterable[Work]) -> Work:
+    total = Work()
+    for work in works:
+        total.rows += work.rows
+        total.bytes += work.bytes
+        total.dropped += work.dropped
+        total.unfinished += work.unfinished
+    return total
 
 
 def patience_of(attempt: Attempt) -> float:

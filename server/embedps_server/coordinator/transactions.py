@@ -20,6 +20,8 @@ _REMEMBERED = 256
 _RESTAGINGS = 3
 # A refusal waits no longer for an idle shard to drop what it staged. A later `Commit` does that too.
 _ABORT_SECONDS = 2.0
+# How often shards are sent the latest change, in case one has come back without it.
+RECHECK_SECONDS = 5.0
 
 
 def add_answer(catalog: Catalog, attempt: Attempt, answer: Operation | Failure) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, start_http_server
@@ -72,19 +73,13 @@ class CallMetrics:
             yield family
 
 
-def _family(
-    kind: Any, name: str, meaning: str, labels: list[str], samples: list[tuple[list[str], float]]
-) -> Metric:
-    family = kind(f"embedps_{name}", meaning, labels=labels)
-    for values, value in samples:
-        family.add_metric(values, value)
-    return family
-
-
 def labelled(
     name: str, meaning: str, labels: list[str], samples: list[tuple[list[str], float]], counts: bool = False
 ) -> Metric:
-    return _family(CounterMetricFamily if counts else GaugeMetricFamily, name, meaning, labels, samples)
+    family = (CounterMetricFamily if counts else GaugeMetricFamily)(f"embedps_{name}", meaning, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family
 
 
 def with_label(families: Iterable[Metric], name: str, value: str) -> Iterator[Metric]:
@@ -94,37 +89,35 @@ def with_label(families: Iterable[Metric], name: str, value: str) -> Iterator[Me
 
 
 def gauge(name: str, meaning: str, value: float) -> Metric:
-    return _family(GaugeMetricFamily, name, meaning, [], [([], value)])
+    return labelled(name, meaning, [], [([], value)])
 
 
 def shard_metrics(status: ShardStatus, calls: CallMetrics, capacities: dict[int, int]) -> Iterator[Metric]:
     shard = str(status.index)
 
-    def per_shard(kind: Any, name: str, meaning: str, value: float) -> Metric:
-        return _family(kind, name, meaning, ["shard"], [([shard], value)])
+    def per_shard(name: str, meaning: str, value: float, counts: bool = False) -> Metric:
+        return labelled(name, meaning, ["shard"], [([shard], value)], counts)
 
-    def per_table(kind: Any, name: str, meaning: str, read: Callable[[Any], float]) -> Metric:
+    def per_table(name: str, meaning: str, read: Callable[[Any], float], counts: bool = False) -> Metric:
         samples = [([shard, table.info.spec.name], read(table)) for table in status.tables]
-        return _family(kind, name, meaning, ["shard", "table"], samples)
+        return labelled(name, meaning, ["shard", "table"], samples, counts)
 
-    gauges, counters = GaugeMetricFamily, CounterMetricFamily
-    yield per_shard(gauges, "memory_budget_bytes", "Memory that tables may take.", status.memory_budget)
-    yield per_shard(gauges, "journal_failing", "1 if the disk refuses writes.", bool(status.write_error))
+    yield per_shard("memory_budget_bytes", "Memory that tables may take.", status.memory_budget)
+    yield per_shard("journal_failing", "1 if the disk refuses writes.", bool(status.write_error))
     yield per_shard(
-        gauges,
         "snapshot_stall_seconds",
         "The longest stall by a snapshot, checkpoint or clone.",
         status.longest_stall,
     )
-    yield per_shard(counters, "snapshots", "Snapshots taken.", status.snapshots)
-    yield per_table(gauges, "table_rows", "Resident rows.", lambda table: table.rows)
-    yield per_table(gauges, "table_bytes", "Memory in use.", lambda table: table.bytes)
-    yield per_table(gauges, "table_lost", "1 if the rows are gone.", lambda table: bool(table.lost))
+    yield per_shard("snapshots", "Snapshots taken.", status.snapshots, counts=True)
+    yield per_table("table_rows", "Resident rows.", lambda table: table.rows)
+    yield per_table("table_bytes", "Memory in use.", lambda table: table.bytes)
+    yield per_table("table_lost", "1 if the rows are gone.", lambda table: bool(table.lost))
     yield per_table(
-        gauges, "table_capacity", "Rows that fit.", lambda table: capacities.get(table.info.incarnation, 0)
+        "table_capacity", "Rows that fit.", lambda table: capacities.get(table.info.incarnation, 0)
     )
     for name, meaning in _TABLE_COUNTERS.items():
-        yield per_table(counters, f"table_{name}", meaning, lambda table: getattr(table.counters, name))  # noqa: B023
+        yield per_table(f"table_{name}", meaning, attrgetter(f"counters.{name}"), counts=True)
     yield from calls.families(shard)
 
 

@@ -1,6 +1,5 @@
 """Filling a new table from images."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -40,8 +39,7 @@ class Loader:
         self._images.append(_Image(header, table.share, self.rows, wanted))
         if self._exact:
             table.clock, table.oldest_cursor = header.clock, header.oldest_cursor
-            fields = dataclasses.fields(Counters)
-            table.counters = Counters(**{each.name: getattr(header.counters, each.name) for each in fields})
+            table.counters = Counters.from_message(header.counters)
             table.erasures.start_at(header.erasures - header.erasures_kept)
 
     def add(self, chunk: ColumnChunk) -> None:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from embedps._core.checks import INT64_MAX
 from embedps._core.errors import CapacityExceeded
 from embedps._core.jit import Floats, Ints, Mask, Slots
+from embedps.v1.shard_pb2 import TableCounters
 from embedps_server.store.admission import WaitingRoom
 from embedps_server.store.arrays import lazy_zeros
 from embedps_server.store.directory import Directory
@@ -37,6 +38,10 @@ class Counters:
     stale_gradients: int = 0
     overflows: int = 0
     expired: int = 0
+
+    @classmethod
+    def from_message(cls, message: TableCounters) -> "Counters":
+        return cls(**{each.name: getattr(message, each.name) for each in fields(cls)})
 
 
 @dataclass

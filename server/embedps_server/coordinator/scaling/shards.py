@@ -11,8 +11,8 @@ from embedps.v1.scaling_pb2 import InheritRequest, RetireRequest, SyncRequest
 from embedps.v1.storage_pb2 import Catalog, Scaling
 from embedps_server.coordinator.scaling.task import ANSWER_SECONDS, Task, answers_of, finish, names_of
 from embedps_server.coordinator.shard_sets import ShardSet, ShardSets
-from embedps_server.coordinator.shards import patience_of
-from embedps_server.coordinator.transactions import Transactions
+from embedps_server.coordinator.shards import patience_of, total_of
+from embedps_server.coordinator.transactions import RECHECK_SECONDS, Transactions
 from embedps_server.layout import Formation
 from embedps_server.machine.machine import Machine
 from embedps_server.rpc.hosting import Unanswered
@@ -28,8 +28,6 @@ _FIRST_SILENCE_SECONDS = 2.0
 # After a switch that failed, training gets this many times as long as it was paused.
 _RESPITE = 2.0
 _MOST_FAILED_SWITCHES = 8
-# A source that has lost power may have forgotten that it resumed.
-_RESUME_SECONDS = 5.0
 
 
 class ShardCountChange(Task):
@@ -45,10 +43,11 @@ class ShardCountChange(Task):
 
     def step(self) -> float:
         catalog, heirs = self._transactions.catalog, self._heirs
+        # Now and then too: a source that has lost power may have forgotten that it resumed.
         if catalog.scaling.retirement or self._now() >= self._resume_at:
             self._transactions.commit_on_shards(ANSWER_SECONDS)
             self._edit(lambda catalog: catalog.scaling.ClearField("retirement"))
-            self._resume_at = self._now() + _RESUME_SECONDS
+            self._resume_at = self._now() + RECHECK_SECONDS
         if self._sizes is None:
             self._check_room(heirs, range(heirs.count * self._after.replicas))
         if not catalog.latest.revision:
@@ -72,15 +71,11 @@ class ShardCountChange(Task):
             raise Unavailable(f"not in step yet: the new {names_of(lagging)}")
 
     def _ask(self, shards: ShardSet, method: str, request: Any, timeout: float) -> Work:
-        total, began = Work(), self._now()
+        began = self._now()
         answers = shards.calls.ask_primaries(method, request, timeout)
         if self.status.phase == "switching" and self._now() - began >= timeout:
             self._silence = min(2 * self._silence, self._patience)
-        for work in answers_of(answers).values():
-            total.rows += work.rows
-            total.dropped += work.dropped
-            total.unfinished += work.unfinished
-        return total
+        return total_of(answers_of(answers).values())
 
     def _inherit(self, retirement: int, is_final: bool) -> Work:
         catalog = self._transactions.catalog

@@ -1,6 +1,5 @@
 """An heir's record, as a step of the state machine. Serving and recovery both run it."""
 
-import dataclasses
 from collections.abc import Iterable
 
 from embedps._core.jit import Bytes
@@ -125,9 +124,9 @@ class Inheriting:
 
     def _seal(self) -> None:
         for key, totals in self._record.totals.items():
-            table, names = self._state.table(key), [each.name for each in dataclasses.fields(Counters)]
+            table = self._state.table(key)
             table.clock = table.oldest_cursor = totals.clock
-            table.counters = Counters(**{name: getattr(totals.counters, name) for name in names})
+            table.counters = Counters.from_message(totals.counters)
             if table.directory.policy.score_reader():
                 table.directory.take_policy(table.directory.policy, Progress(totals.sheltered))
         self._state.heritage = copied(self._record.heritage)
