@@ -162,9 +162,9 @@ def test_the_memory_for_repeats_is_bounded_and_never_lets_a_call_in_twice():
     with pytest.raises(embedps.OutcomeUnknown):
         memory.recall(Ticket(session=0, sequence=1))
     assert memory.recall(Ticket(session=0, sequence=2)) is None
-    for session in range(1 << 20, (1 << 20) + sessions.MAX_RETIRED_SESSIONS + sessions.MAX_SESSIONS):
+    for session in range(1 << 20, (1 << 20) + sessions.MAX_DORMANT_SESSIONS + sessions.MAX_SESSIONS):
         memory.register(session)
-    assert (len(memory.retired), memory.bytes) == (sessions.MAX_RETIRED_SESSIONS, 0)
+    assert (len(memory.dormant), memory.bytes) == (sessions.MAX_DORMANT_SESSIONS, 0)
     with pytest.raises(embedps.OutcomeUnknown):
         memory.recall(Ticket(session=0, sequence=2))
 

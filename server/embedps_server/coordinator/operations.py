@@ -44,7 +44,7 @@ class _Job:
     def is_due_again(self, attempt: Attempt, now: float) -> bool:
         if not isinstance(self.outcome, StorageUnavailable):
             return self.reported and isinstance(self.outcome, Unavailable | OSError)
-        # Released clients keep asking, and each try may write every table again.
+        # Clients of 0.1.0 keep asking, and each try may write every table again.
         return attempt.round != self.round or (self.reported and now > self.ended_at + patience_of(attempt))
 
 

@@ -28,7 +28,7 @@ from embedps_server.coordinator.replica_reports import replica_metrics
 from embedps_server.coordinator.scaling.scaler import Scaler
 from embedps_server.coordinator.schedule import Scheduler
 from embedps_server.coordinator.shard_sets import ShardSets
-from embedps_server.coordinator.signpost import ReleasedClients
+from embedps_server.coordinator.signpost import OldClients
 from embedps_server.coordinator.transactions import Transactions
 from embedps_server.coordinator.watchers import View
 from embedps_server.machine.machine import Machine
@@ -60,7 +60,7 @@ class Coordinator:
         )
         self._transactions = transactions = Transactions(config, ledger, sets, machine)
         self.scaler = Scaler(config, transactions, sets, machine)
-        self._released_clients = ReleasedClients(config)
+        self._old_clients = OldClients(config)
         self._manifests = Manifests(location_of(config.checkpoint_dir, config.folder, machine.disk))
         self._changes = changes = Changes(transactions, sets, self._manifests, machine)
         self._operations = Operations(transactions, sets, machine, self.scaler)
@@ -105,7 +105,7 @@ class Coordinator:
 
     def GetCluster(self, request: messages.GetClusterRequest, context: Any) -> messages.Cluster:
         cluster = self.describe()
-        return cluster if request.follows_scaling else self._released_clients.answer(cluster, context)
+        return cluster if request.follows_scaling else self._old_clients.answer(cluster, context)
 
     def describe(self) -> messages.Cluster:
         self._check_not_cut_off()

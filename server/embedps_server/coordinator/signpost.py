@@ -32,7 +32,9 @@ def signpost_service() -> Service:
     return descriptor, SimpleNamespace(**dict.fromkeys(descriptor.methods_by_name, _refuse))
 
 
-class ReleasedClients:
+class OldClients:
+    """Those of 0.1.0, which do not follow a scaling."""
+
     def __init__(self, config: CoordinatorConfig) -> None:
         loopback = join_address(LOOPBACK, config.listener.port)
         self._signpost = Cluster.Shard(address=config.address, loopback_address=loopback)

@@ -25,7 +25,7 @@ def begin_snapshot(writer: FrameWriter, number: int, state: ShardState, history:
         tables=len(state.tables),
         lost=state.lost.values(),
         sessions=[stored_session(*each) for each in state.sessions.active.items()],
-        retired_sessions=stored_floors(state.sessions.retired.items()),
+        retired_sessions=stored_floors(state.sessions.dormant.items()),
         history=history.to_message(),
         sources=state.sources,
         epoch=state.epoch,

@@ -32,8 +32,8 @@ class Digest:
             (id_, each.floor, [(key, *one[:2], one.evicted.tobytes()) for key, one in each.outcomes.items()])
             for id_, each in state.sessions.active.items()
         ]
-        retired = list(state.sessions.retired.items())
-        self._whole.update(repr((state.cluster, state.revision, sessions, retired)).encode())
+        dormant = list(state.sessions.dormant.items())
+        self._whole.update(repr((state.cluster, state.revision, sessions, dormant)).encode())
         # By table: its erasures, and by order of use, its rows' places and hashes.
         self._erased: defaultdict[int, xxh3_128] = defaultdict(xxh3_128)
         self._rows: defaultdict[tuple[int, str], list[tuple[NDArray[Any], _Hashes]]] = defaultdict(list)

@@ -11,7 +11,7 @@ from embedps.v1.shard_pb2 import Ticket
 
 # Journals are replayed under these bounds: lowering one would change what old ones mean.
 MAX_SESSIONS = 4096
-MAX_RETIRED_SESSIONS = 1 << 17
+MAX_DORMANT_SESSIONS = 1 << 17
 MAX_OUTCOMES_PER_SESSION = 4096
 MAX_OUTCOME_BYTES = 64 << 20
 
@@ -38,38 +38,38 @@ class Session:
 
 
 class Sessions:
-    """A session that makes way for others is retired: its outcomes go, but its new calls are known as new."""
+    """A session that makes way for others is dormant: its outcomes go, but its new calls are known as new."""
 
     def __init__(
-        self, active: Iterable[tuple[int, Session]] = (), retired: Iterable[tuple[int, int]] = ()
+        self, active: Iterable[tuple[int, Session]] = (), dormant: Iterable[tuple[int, int]] = ()
     ) -> None:
-        # Both least recently used first. Of a retired session only a floor is left.
-        self.active, self.retired = OrderedDict(active), OrderedDict(retired)
+        # Both least recently used first. Of a dormant session only a floor is left.
+        self.active, self.dormant = OrderedDict(active), OrderedDict(dormant)
         self.bytes = sum(session.bytes for session in self.active.values())
 
     def copy(self) -> "Sessions":
         active = [
             (id_, Session(each.floor, dict(each.outcomes), each.bytes)) for id_, each in self.active.items()
         ]
-        return Sessions(active, self.retired.items())
+        return Sessions(active, self.dormant.items())
 
     def register(self, id_: int, floor: int = 0) -> Session:
         session = self.active[id_] = Session(floor)
         if len(self.active) > MAX_SESSIONS:
             oldest_id, oldest = self.active.popitem(last=False)
             self._drop_below(oldest, max(oldest.outcomes, default=0) + 1)
-            self._retire(oldest_id, oldest.floor)
+            self._keep_floor(oldest_id, oldest.floor)
         return session
 
-    def _retire(self, id_: int, floor: int) -> None:
-        self.retired[id_] = floor
-        if len(self.retired) > MAX_RETIRED_SESSIONS:
-            self.retired.popitem(last=False)
+    def _keep_floor(self, id_: int, floor: int) -> None:
+        self.dormant[id_] = floor
+        if len(self.dormant) > MAX_DORMANT_SESSIONS:
+            self.dormant.popitem(last=False)
 
-    def take_over(self, active: Iterable[tuple[int, Session]], retired: Iterable[tuple[int, int]]) -> None:
+    def take_over(self, active: Iterable[tuple[int, Session]], dormant: Iterable[tuple[int, int]]) -> None:
         """Another shard's, as the most recent."""
-        for id_, floor in retired:
-            self._retire(id_, floor)
+        for id_, floor in dormant:
+            self._keep_floor(id_, floor)
         for id_, session in active:
             self.register(id_)
             self.active[id_] = session
@@ -90,11 +90,11 @@ class Sessions:
             )
         session = self.active.get(ticket.session)
         if session is None:
-            if ticket.session not in self.retired:
+            if ticket.session not in self.dormant:
                 raise OutcomeUnknown(
                     "the shard no longer knows this client, so it did not apply the call now"
                 )
-            session = Session(self.retired[ticket.session])
+            session = Session(self.dormant[ticket.session])
         outcome = session.outcomes.get(sequence)
         if outcome is None and sequence < session.floor:
             raise OutcomeUnknown(f"the outcome of call {sequence} is forgotten, so it was not applied now")
@@ -102,7 +102,7 @@ class Sessions:
 
     def remember(self, ticket: Ticket, outcome: Outcome) -> None:
         id_ = ticket.session
-        session = self.active.get(id_) or self.register(id_, self.retired.pop(id_))
+        session = self.active.get(id_) or self.register(id_, self.dormant.pop(id_))
         self.active.move_to_end(id_)
         if ticket.lowest_pending > session.floor:
             self._drop_below(session, ticket.lowest_pending)

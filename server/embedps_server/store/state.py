@@ -75,7 +75,7 @@ class ShardState:
     def stored_bytes(self) -> int:
         """No less than a snapshot takes, but for its headers."""
         sessions = self.sessions
-        return self.bytes + sessions.bytes + 32 * len(sessions.active) + 16 * len(sessions.retired)
+        return self.bytes + sessions.bytes + 32 * len(sessions.active) + 16 * len(sessions.dormant)
 
     def last_change(self) -> Change:
         infos = [table.info for table in self.tables.values()] + [lost.info for lost in self.lost.values()]

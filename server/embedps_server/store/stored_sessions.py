@@ -31,8 +31,8 @@ def loaded_session(stored: StoredSession) -> tuple[int, Session]:
     return stored.id, Session(stored.floor, outcomes, sum(outcome.bytes for outcome in outcomes.values()))
 
 
-def stored_floors(retired: Iterable[tuple[int, int]]) -> bytes:
-    return np.fromiter(retired, (np.uint64, 2)).tobytes()
+def stored_floors(dormant: Iterable[tuple[int, int]]) -> bytes:
+    return np.fromiter(dormant, (np.uint64, 2)).tobytes()
 
 
 def loaded_floors(stored: bytes) -> Iterator[tuple[int, int]]:

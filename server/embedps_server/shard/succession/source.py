@@ -129,7 +129,7 @@ def _add_sessions(state: ShardState, request: BequeathRequest, reply: Bequest) -
         return entry[0] % request.heirs == request.heir
 
     if not request.position:
-        reply.retired_sessions = stored_floors(filter(falls_to_heir, state.sessions.retired.items()))
+        reply.retired_sessions = stored_floors(filter(falls_to_heir, state.sessions.dormant.items()))
     sessions, size = list(filter(falls_to_heir, state.sessions.active.items())), 0
     for id_, session in sessions[request.position :]:
         if size >= bequest.PAGE_BYTES:
