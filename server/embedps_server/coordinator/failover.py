@@ -27,12 +27,8 @@ class Failover:
     def __init__(
         self, ledger: Ledger, watchers: Watchers, can_write: Callable[[], bool], machine: Machine
     ) -> None:
-        self._ledger, self._watchers, self._can_write, self._clock = (
-            ledger,
-            watchers,
-            can_write,
-            machine.clock,
-        )
+        self._ledger, self._watchers = ledger, watchers
+        self._can_write, self._clock = can_write, machine.clock
         self.failovers: Counter[int] = Counter()
         # By shard, why its last decision is not in the catalog, and when it last failed over.
         self._write_errors, self._failed_over_at = [""] * watchers.count, [-math.inf] * watchers.count

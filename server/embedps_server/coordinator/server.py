@@ -36,10 +36,8 @@ class CoordinatorServer:
             self._office = Office(config, self._etcd, machine)
             stack.callback(self._office.stop)
             stack.callback(serve_metrics(config.listener, self.metrics))
-            front, host = (
-                Front(self._office, config.security, machine),
-                Host(config.listener, config.security),
-            )
+            front = Front(self._office, config.security, machine)
+            host = Host(config.listener, config.security)
             host.start([front.service(), *map(front.beside, extra_services)], [signpost_service()])
             stack.callback(host.stop)
             self._running = stack.pop_all()

@@ -93,9 +93,8 @@ class Coordinator:
 
     def _check_not_cut_off(self) -> None:
         """From etcd and from every replica: then another is probably in charge, and knows better."""
-        if (problem := self._surroundings.catalog_problem) and (
-            present := self.sets.present
-        ).watchers.has_terms:
+        problem = self._surroundings.catalog_problem
+        if problem and (present := self.sets.present).watchers.has_terms:
             views = map(present.watchers.view, range(present.count))
             if all(each.is_down for view in views for each in view.sightings):
                 raise Unanswered(f"this coordinator reaches no shard, and {problem}")

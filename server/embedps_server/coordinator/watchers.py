@@ -61,12 +61,8 @@ class Watchers:
         machine: Machine,
     ) -> None:
         self.epoch, self.count, self._first_replicas = formation
-        self._min_replicas, self._ledger, self._addresses, self._calls = (
-            min_replicas,
-            ledger,
-            addresses,
-            calls,
-        )
+        self._min_replicas, self._ledger = min_replicas, ledger
+        self._addresses, self._calls = addresses, calls
         self._threads = [machine.threads.apart() for _ in range(self.count)]
         # Called with the shard after each poll.
         self.after_poll: Callable[[int], None] = lambda _shard: None
@@ -143,12 +139,12 @@ class Watchers:
             else:
                 self._seen.pop(seat, None)
 
-    def _order(self, catalog: Catalog, view: View, started_as: int) -> PollRequest:
+    def _order(self, catalog: Catalog, view: View, replica: int) -> PollRequest:
         return PollRequest(
             cluster=catalog.latest.cluster,
             epoch=self.epoch,
             shard=view.shard,
-            replica=started_as,
+            replica=replica,
             group=view.group,
             addresses=[each.address for each in view.addresses],
             down=[number for number, each in enumerate(view.sightings) if each.is_down],
@@ -163,12 +159,10 @@ class Watchers:
             order.latest.CopyFrom(blank if is_heir else catalog.latest)
         seat, address = replica * self.count + view.shard, view.addresses[replica].address
         try:
-            self._seen[seat] = (
-                address,
-                Sighting(self._calls.ask(seat, "Poll", order, _ANSWER_SECONDS, address)),
-            )
+            sighting = Sighting(self._calls.ask(seat, "Poll", order, _ANSWER_SECONDS, address))
         except Error as error:
-            self._seen[seat] = address, Sighting(last.reply, last.misses + 1, str(error))
+            sighting = Sighting(last.reply, last.misses + 1, str(error))
+        self._seen[seat] = address, sighting
 
     def dismiss_primary(self, before: View) -> None:
         """Tell one that has lost its seat of the new term, so that its calls need not time out."""

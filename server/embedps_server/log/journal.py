@@ -145,10 +145,8 @@ class Journal:
 
     def _begin(self, number: int) -> JournalWriter:
         disk, path = self._disk, self._folder.file(JOURNAL, number)
-        draft, seed = (
-            self._folder.spares.take() or path.with_suffix(".tmp"),
-            self._machine.random.getrandbits(64),
-        )
+        draft = self._folder.spares.take() or path.with_suffix(".tmp")
+        seed = self._machine.random.getrandbits(64)
         start = JournalEnd(number, VERSION, seed=seed, first_seed=seed)
         length = disk.size(draft)
         writer = JournalWriter(disk, path, disk.create(draft, overwrite=True), start, length)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from random import Random
 from typing import BinaryIO, NamedTuple
 
@@ -120,9 +119,8 @@ def _opens(folder: ShardFolder, number: int) -> bool:
 
 def _promises_records(folder: ShardFolder, number: int) -> bool:
     with suppress(DataLoss), _open_journal(folder, number) as reader:
-        return (
-            folder.disk.size(Path(reader.name)) if reader.version == 1 else reader.promised
-        ) > reader.offset
+        end = folder.disk.size(folder.file(JOURNAL, number)) if reader.version == 1 else reader.promised
+        return end > reader.offset
     return False
 
 

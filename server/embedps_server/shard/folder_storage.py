@@ -49,6 +49,7 @@ class FolderStorage(Storage):
         self._reserve = reserve = Reserve(folder)
         # From a refusal until an ordinary record fits again.
         self._disk_is_full = False
+        # The second says whether room for a small record will show that `write_error` is over.
         self.write_error, self._only_small_refused = "", False
         self.snapshots = Snapshots(
             guarded,

@@ -79,7 +79,7 @@ class Staging:
         for info in change.tables:
             key = change.copies.get(info.incarnation, info.incarnation)
             if info.revision == change.revision and key in state.lost and key not in change.restore.positions:
-                state.table(key)
+                state.table(key)  # Raises: a lost table is neither altered nor cloned.
         restored, work = self._parts.load(change, state.home, lambda size: room.check_memory(state, size))
         with guarded.locked():
             guarded.check_open()

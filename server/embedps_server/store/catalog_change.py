@@ -45,7 +45,7 @@ class CatalogChange:
                     state.table(key), TableShare(info, state.home, most_slots)
                 )
             elif info.revision != change.revision:
-                state.table(key)
+                state.table(key)  # Raises: it is from an earlier change, and should be here.
             else:
                 self._new[key] = Table(TableShare(info, state.home, most_slots))
                 if source != key:

@@ -34,12 +34,8 @@ class Scaler:
     def __init__(
         self, config: CoordinatorConfig, transactions: Transactions, sets: ShardSets, machine: Machine
     ) -> None:
-        self._config, self._transactions, self._ledger, self._sets = (
-            config,
-            transactions,
-            transactions.ledger,
-            sets,
-        )
+        self._config, self._sets = config, sets
+        self._transactions, self._ledger = transactions, transactions.ledger
         self._machine, self._now, self._threads = machine, machine.clock.monotonic, machine.threads.apart()
         self._task: Task | None = None
         self._problem, self._is_stopped = "", False

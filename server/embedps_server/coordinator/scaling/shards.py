@@ -21,7 +21,7 @@ _log = logging.getLogger("embedps")
 
 # While the first copy is made, the heirs rest for this share of the time that they worked.
 _REST = 0.5
-# Syncing takes long at first, and rows change meanwhile. It is repeated until it is quick, so often at most.
+# Syncing takes long at first, and rows change meanwhile. It is repeated until it is quick, up to a limit.
 _QUICK_SYNC_SECONDS, _MOST_SYNCS = 0.15, 3
 # Calls wait this long for a silent shard, and then go on at the old ones. It doubles, for very large shards.
 _FIRST_SILENCE_SECONDS = 2.0

@@ -9,7 +9,7 @@ from embedps_server.log.folder import ShardFolder
 # A write that takes this long has hung.
 _HUNG_SECONDS = 10.0
 _LEAST_PROBE_BYTES = 1 << 20
-# A disk that passes the probe is unfit all the same if it has refused records before so many in a row.
+# A disk that passes the probe is unfit all the same if it has refused records in so many rounds in a row.
 _MOST_REFUSED_ROUNDS = 3
 
 

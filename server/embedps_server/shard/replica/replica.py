@@ -50,7 +50,7 @@ class Replica:
         shard.storage.is_tended = True
         # Whether a worker is beginning a term or loading a state. There is one at a time.
         self._is_busy = self._has_resigned = False
-        # Not at the end if it has records that the next primary may lack: in a snapshot they cannot be cut.
+        # No last snapshot if it has records that the next primary may lack: there they could not be cut.
         self._may_snapshot = True
         self._lifetime.resume(shard.guarded.state.cluster if shard.guarded.state else 0)
         self._upkeep = Upkeep(shard, shard.storage, self._lifetime, lambda: self._is_busy, machine.threads)

@@ -99,12 +99,8 @@ class Shipper:
         if lead.is_over or lead.addresses[self._replica] != self._link.address:
             raise Unavailable("it has moved")
         self._serial += 1
-        shipment.cluster, shipment.epoch, shipment.shard = (
-            lead.cluster,
-            self._config.epoch,
-            self._config.index,
-        )
-        shipment.replica = started_as(lead.group, self._replica)
+        shipment.cluster, shipment.epoch = lead.cluster, self._config.epoch
+        shipment.shard, shipment.replica = self._config.index, started_as(lead.group, self._replica)
         shipment.term, shipment.serial = lead.term, self._serial
         shipment.process = 0 if is_greeting else self._process
         return self._link.ship(shipment, data)
@@ -203,6 +199,7 @@ class Shipper:
 
     def _keep_up(self, has: int) -> Steps:
         lead, primary, replica = self._lead, self._lead.primary, self._replica
+        # The first two are from when it began to catch up.
         had, end_then, question = has, primary.end, -1
         is_near = False
         while True:

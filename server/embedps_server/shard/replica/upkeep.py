@@ -21,12 +21,8 @@ class Upkeep:
         is_busy: Callable[[], bool],
         threads: Threads,
     ) -> None:
-        self._guarded, self._storage, self._lifetime, self._is_busy = (
-            shard.guarded,
-            storage,
-            lifetime,
-            is_busy,
-        )
+        self._guarded, self._storage = shard.guarded, storage
+        self._lifetime, self._is_busy = lifetime, is_busy
         self._tending, self._applying = threads.apart(), threads.apart()
         self._is_stopped = self._should_apply = False
         self._tending.start("tend", self._tend())

@@ -118,9 +118,8 @@ class Source:
         if (key := (state.process, request.retirement, request.table, part)) not in self._censuses:
             self._censuses[key] = Census.of(table.directory if is_order else table.waiting.directory)
         if is_order:
-            return {**columns.order_types(table.share), **columns.RANK}, portion.order(
-                self._censuses[key], position
-            )
+            types = {**columns.order_types(table.share), **columns.RANK}
+            return types, portion.order(self._censuses[key], position)
         return {**columns.WAITING, **columns.RANK}, portion.waiting(self._censuses[key], position)
 
 
