@@ -13,10 +13,12 @@ import embedps
 from embedps._wire.channel import open_channel
 from embedps.v1 import shard_pb2, shard_pb2_grpc
 from embedps_server.machine.disk import Disk
+from embedps_server.machine.machine import Machine
 from embedps_server.store.catalog_change import CatalogChange
 from tests.replication.groups import ask, roles, settled, stop_and_await_its_drop
 from tests.support.clients import TRANSPORTS
 from tests.support.servers import Servers
+from tests.support.stored_files import flip_byte
 from tests.support.sums import IDS, add, sums, sums_table
 from tests.support.waiting import wait_until
 
@@ -182,6 +184,22 @@ def test_after_a_reboot_a_replica_is_in_step_only_if_its_disk_had_everything(
             ask(servers.address, "PromoteReplica", shard=0, accept_loss=True)
         settled(client)
         assert sums(client.table("sums")) == [1]
+
+
+def test_damage_after_a_clean_stop_and_a_reboot_is_not_taken_for_a_power_loss(servers, client):
+    add(table := sums_table(client), 1)
+    servers.stop_coordinator()
+    for seat in range(2):
+        servers.stop_shard(seat, snapshot=False)
+    folder = servers.shard_configs[0].folder
+    journal = max(folder.glob("journal-*"))
+    flip_byte(journal, journal.stat().st_size - 1)
+    (rebooted := Disk()).boot = 1
+    servers.start_shard(0, Machine(disk=rebooted))
+    servers.start_coordinator()
+    wait_until(lambda: "psctl shard promote" in client.status().shards[0].problem, "it to wait", 20)
+    servers.start_shard(1, Machine(disk=rebooted))
+    assert (settled(client), sums(table)) == (1, [1])
 
 
 def test_a_primary_that_stops_cleanly_needs_no_snapshot_when_it_returns(servers, client, caplog):

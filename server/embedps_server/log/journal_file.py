@@ -19,6 +19,7 @@ from embedps_server.log.frames import (
     FrameWriter,
     Torn,
     frame_header,
+    open_stream,
     seal_of,
     sealed,
 )
@@ -38,6 +39,9 @@ class _Mark(NamedTuple):
     boot: int
     synced: int
     first_seed: int
+
+    def write(self, disk: Disk, fd: int, number: int) -> None:
+        disk.write(fd, [2 * sealed(_MARK.pack(*self), number)], HEADER_BYTES)
 
 
 class JournalEnd(NamedTuple):
@@ -85,8 +89,8 @@ class JournalWriter(FrameWriter):
 
     def write_mark(self) -> None:
         with self._marking:
-            mark = _MARK.pack(self.size, self._disk.boot, self._synced, self._end.first_seed)
-            self._disk.write(self.fd, [2 * sealed(mark, self._end.number)], HEADER_BYTES)
+            mark = _Mark(self.size, self._disk.boot, self._synced, self._end.first_seed)
+            mark.write(self._disk, self.fd, self._end.number)
 
 
 class JournalReader(FrameReader):
@@ -94,12 +98,12 @@ class JournalReader(FrameReader):
         super().__init__(stream, name, JOURNAL_FILE, number)
         self._number = number
         if self.version == 1:
-            self._mark = _Mark(0, 0, 0, 0)
+            self.mark = _Mark(0, 0, 0, 0)
         else:
-            self._mark = self._read_mark()
-            self.offset, self.chained_seed = FIRST_RECORD, self._mark.first_seed
+            self.mark = self._read_mark()
+            self.offset, self.chained_seed = FIRST_RECORD, self.mark.first_seed
         # Once the machine has restarted, what was never synced may be gone without anything being damaged.
-        self.promised = self._mark.written if self._mark.boot == disk.boot else self._mark.synced
+        self.promised = self.mark.written if self.mark.boot == disk.boot else self.mark.synced
 
     def _read_mark(self) -> _Mark:
         for copy in [self._stream.read(_MARK_BYTES) for _ in range(2)]:
@@ -110,7 +114,7 @@ class JournalReader(FrameReader):
     @property
     def end(self) -> JournalEnd:
         """After the last record that was read."""
-        mark, seed = self._mark, self.chained_seed or 0
+        mark, seed = self.mark, self.chained_seed or 0
         return JournalEnd(self._number, self.version, self.offset, seed, mark.first_seed, mark.synced)
 
     def go_to(self, place: JournalEnd) -> None:
@@ -121,7 +125,7 @@ class JournalReader(FrameReader):
     @property
     def unsynced_bytes_lost(self) -> int:
         """At the end, how much a power loss has taken, at least."""
-        return max(self._mark.written - self.offset, 0)
+        return max(self.mark.written - self.offset, 0)
 
     def next_record(self) -> Frame | None:
         """None where the records end."""
@@ -135,3 +139,14 @@ class JournalReader(FrameReader):
         if frame is None and self.offset < self.promised:
             raise self.torn()
         return frame
+
+
+def sync_closed_journal(disk: Disk, path: Path, number: int) -> None:
+    """Its mark then says so, or damage found after a reboot would pass for a power loss."""
+    disk.sync_path(path)
+    with open_stream(disk, path) as stream:
+        reader = JournalReader(stream, str(path), number, disk)
+    if reader.promised > reader.mark.synced:
+        with contextlib.closing(FrameWriter(disk, path, disk.create(path, overwrite=True))) as file:
+            reader.mark._replace(synced=reader.promised).write(disk, file.fd, number)
+            disk.sync(file.fd)

@@ -4,8 +4,10 @@ import contextlib
 import logging
 from random import Random
 
+from embedps._core.errors import DataLoss
 from embedps_server.config import Durability
 from embedps_server.log.folder import JOURNAL, ShardFolder
+from embedps_server.log.journal_file import sync_closed_journal
 from embedps_server.log.life_file import LIFE, read_life, write_life
 from embedps_server.replication import life
 
@@ -52,7 +54,8 @@ class Lifetime:
     def pause(self) -> None:
         """Once the journal is closed, so that the life outlasts a reboot."""
         folder = self._folder
-        with contextlib.suppress(OSError):
-            for path in [*folder.files(JOURNAL), folder.path]:
-                self._disk.sync_path(path)
+        with contextlib.suppress(OSError, DataLoss):
+            for number in folder.numbers(JOURNAL):
+                sync_closed_journal(self._disk, folder.file(JOURNAL, number), number)
+            self._disk.sync_path(folder.path)
             write_life(self._disk, folder.path, self._entry()._replace(boot=life.ON_DISK))
