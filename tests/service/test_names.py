@@ -1,5 +1,6 @@
 """Names that users choose stay inside the data folder, and stay text in metrics."""
 
+import shutil
 import stat
 import urllib.request
 
@@ -11,6 +12,7 @@ import embedps
 from embedps._core.spec import spec_to_message
 from embedps.v1 import coordinator_pb2 as messages
 from tests.support.servers import Servers
+from tests.support.waiting import wait_until
 
 ESCAPING = ["..", ".", "", "../outside", "a/../../outside", "..\\outside", "a\0b", "a\nb", "x" * 129]
 ODD = ['say "hi"', "a{b=1},c # d", "用户 é", "%2e%2e%2f", "~", "-rf *", "$(id) 'x'", "é" * 64]
@@ -106,3 +108,8 @@ def test_metrics_count_per_shard_and_table_whatever_its_name(servers):
     servers.stop_shard(1)
     coordinator = scrape(servers.coordinator_config)
     assert (coordinator("shards"), coordinator("shards_up")) == (2, 1)
+    shutil.rmtree(servers.shard_configs[1].folder)
+    servers.start_shard(1)
+    wait_until(lambda: "rows are lost" in servers.client.status().shards[1].problem)
+    wait_until(lambda: all(servers.coordinator._office.coordinator.sets.present.calls.statuses()))
+    assert scrape(servers.coordinator_config)("shards_up") == 1

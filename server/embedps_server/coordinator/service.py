@@ -210,13 +210,15 @@ class Coordinator:
         present = self.sets.present
         shards = present.reports()
         if not present.watchers.has_terms:
-            up = sum(status is not None for status in present.calls.statuses())
+            # Before the first table, an empty folder is no loss.
+            has_tables = bool((catalog := self.ledger.catalog) and catalog.latest.tables)
+            up = sum(each is not None and not (each.lost and has_tables) for each in present.calls.statuses())
         else:
             up = sum(any(each.role == "primary" for each in shard.replicas) for shard in shards)
             yield from replica_metrics(shards, present.failover.failovers)
         yield from self._scheduler.metrics()
         yield gauge("shards", "Shards in the cluster.", len(shards))
-        yield gauge("shards_up", "Shards that answer.", up)
+        yield gauge("shards_up", "Shards that answer, and have their folder.", up)
         yield gauge("replicas", "Replicas that each shard should have.", self.sets.formation.replicas)
         yield gauge("scaling", "1 while the cluster is being scaled.", self.scaler.status() is not None)
         yield gauge("catalog_failing", "1 if the catalog cannot be changed.", bool(self._catalog_problem()))
