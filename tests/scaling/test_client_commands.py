@@ -147,6 +147,28 @@ def test_a_cancel_that_is_sent_again_says_how_the_scaling_ended(servers, client,
     assert len(client.status().shards) == (1 if outcome == "done" else 2)
 
 
+def test_a_cancel_that_is_sent_again_spares_a_later_scaling(servers, client, monkeypatch):
+    link = client._connection.open().coordinator
+    send, scalings = link.send, []
+
+    def lose_the_first_reply(method, *arguments):
+        if method != "CancelScaling":
+            return send(method, *arguments)
+        monkeypatch.setattr(link, "send", send)
+        send(method, *arguments)
+        scalings[0].exception()
+        scalings.append(thread.submit(client.scale, shards=3))
+        wait_until(lambda: client.status().scaling)
+        raise embedps.Unavailable("no answer")
+
+    with ThreadPoolExecutor(1) as thread, servers._lock:
+        scalings.append(thread.submit(client.scale, shards=1))
+        wait_until(lambda: client.status().scaling)
+        monkeypatch.setattr(link, "send", lose_the_first_reply)
+        client.cancel_scaling()
+    assert scalings[1].result().shards == 3
+
+
 def test_the_retry_of_a_question_returns_what_the_call_would_have(servers, client):
     errors = []
     with embedps.connect(servers.address, timeout=0.3) as hasty:

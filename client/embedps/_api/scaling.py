@@ -77,24 +77,27 @@ def scale(
 
 def cancel_scaling(connection: Connection) -> None:
     connection.before_change("cancel_scaling")
-    connection.ask("GetCluster", GET_CLUSTER, finish=lambda cluster: _cancel(connection, scaling_of(cluster)))
+    connection.ask("GetCluster", GET_CLUSTER, finish=lambda cluster: _cancel(connection, cluster.scaling))
 
 
-def _cancel(connection: Connection, seen: ScalingStatus | None) -> None:
+def _cancel(connection: Connection, seen: messages.ScalingStatus) -> None:
     """`seen` was under way before the first attempt."""
+    if not seen.id:
+        raise NotFound("no scaling is under way")
+    request = messages.CancelScalingRequest(cluster=connection.cluster or 0, scaling=seen.id)
     try:
         try:
-            connection.ask("CancelScaling", messages.CancelScalingRequest(cluster=connection.cluster or 0))
+            connection.ask("CancelScaling", request)
         except NotFound:
             # An attempt whose reply was lost may have cancelled it.
-            if seen is None or not _was_given_up(connection, seen):
+            if not _was_given_up(connection, seen):
                 raise
     except Unavailable as error:
         raise Unavailable(str(error), resume=partial(_cancel, connection, seen)) from None
     _wait_until_given_up(connection)
 
 
-def _was_given_up(connection: Connection, ended: ScalingStatus) -> bool:
+def _was_given_up(connection: Connection, ended: messages.ScalingStatus) -> bool:
     now = connection.get_cluster()
     return now.id == connection.cluster and (len(now.shards), now.replicas) != (ended.shards, ended.replicas)
 

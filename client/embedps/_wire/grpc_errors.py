@@ -11,7 +11,7 @@ ERROR_TRAILER = "embedps-error"
 # Beside it, marks an UNAVAILABLE as `StorageUnavailable`.
 STORAGE_TRAILER = ("embedps-storage", "1")
 
-_BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
+_BY_STATUS = {kind.status.value[0]: kind for kind in Error.__subclasses__()}
 # From gRPC these mean a full queue, a lost connection or a server on its way down.
 _PASSING = {
     StatusCode.UNAVAILABLE,
@@ -21,6 +21,10 @@ _PASSING = {
     StatusCode.INTERNAL,
     StatusCode.UNKNOWN,
 }
+
+
+def error_with_status(number: int, message: str) -> Error:
+    return _BY_STATUS.get(number, Error)(message)
 
 
 def trailers_of(error: Error) -> tuple[tuple[str, str], ...]:
@@ -41,9 +45,9 @@ def error_from(failure: Any, where: str) -> Error:
     if is_refusal(failure):
         if STORAGE_TRAILER in map(tuple, failure.trailing_metadata()):
             return StorageUnavailable(message)
-        return _BY_STATUS.get(code, Error)(message)
+        return error_with_status(code.value[0], message)
     if code == StatusCode.DEADLINE_EXCEEDED:
         return Unavailable(f"{where}: no answer in time")
     if code == StatusCode.UNIMPLEMENTED:
         return Error(f"{message} (is this the address of an embedps coordinator, as new as this client?)")
-    return Unavailable(message) if code in _PASSING else _BY_STATUS.get(code, Error)(message)
+    return Unavailable(message) if code in _PASSING else error_with_status(code.value[0], message)

@@ -54,14 +54,18 @@ class CancelScalingRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CLUSTER_FIELD_NUMBER: builtins.int
+    SCALING_FIELD_NUMBER: builtins.int
     cluster: builtins.int
     """Cluster.id."""
+    scaling: builtins.int
+    """ScalingStatus.id, so that a repeat cancels no later one. Unset: whichever is under way."""
     def __init__(
         self,
         *,
         cluster: builtins.int = ...,
+        scaling: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "scaling", b"scaling"]) -> None: ...
 
 global___CancelScalingRequest = CancelScalingRequest
 
@@ -89,6 +93,7 @@ class ScalingStatus(google.protobuf.message.Message):
     COPIED_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
     shards: builtins.int
     """What the cluster is to have."""
     replicas: builtins.int
@@ -101,6 +106,8 @@ class ScalingStatus(google.protobuf.message.Message):
     """Rows that there were to copy; 0 until that is known."""
     problem: builtins.str
     """What it is waiting for, if anything."""
+    id: builtins.int
+    """New for each scaling."""
     def __init__(
         self,
         *,
@@ -110,8 +117,9 @@ class ScalingStatus(google.protobuf.message.Message):
         copied: builtins.int = ...,
         rows: builtins.int = ...,
         problem: builtins.str = ...,
+        id: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["copied", b"copied", "phase", b"phase", "problem", b"problem", "replicas", b"replicas", "rows", b"rows", "shards", b"shards"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copied", b"copied", "id", b"id", "phase", b"phase", "problem", b"problem", "replicas", b"replicas", "rows", b"rows", "shards", b"shards"]) -> None: ...
 
 global___ScalingStatus = ScalingStatus
 

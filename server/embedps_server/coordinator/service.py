@@ -164,7 +164,7 @@ class Coordinator:
         self, request: messages.CancelScalingRequest, _context: Any
     ) -> messages.CancelScalingReply:
         self._tables_for(request.cluster)
-        self.scaler.cancel(Error("it was cancelled"))
+        self.scaler.cancel(Error("it was cancelled"), request.scaling)
         return messages.CancelScalingReply()
 
     def RebuildCatalog(

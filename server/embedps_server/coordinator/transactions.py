@@ -4,6 +4,7 @@ import contextlib
 import copy
 
 from embedps._core.errors import CapacityExceeded, DataLoss, Error, NotFound, Unavailable
+from embedps._wire.grpc_errors import error_with_status
 from embedps.v1.control_pb2 import Change
 from embedps.v1.coordinator_pb2 import Attempt, Operation
 from embedps.v1.storage_pb2 import Catalog, Failure
@@ -78,8 +79,7 @@ class Transactions:
         """The answer to an attempt that took effect. It raises for a scaling that was given up."""
         ended = next((each for each in self.catalog.finished if each.id == attempt.id), None)
         if ended is not None and ended.HasField("failure"):
-            kinds = (kind for kind in Error.__subclasses__() if kind.status.value[0] == ended.failure.status)
-            raise next(kinds, Error)(ended.failure.text)
+            raise error_with_status(ended.failure.status, ended.failure.text)
         return None if ended is None else ended.result
 
     def commit_on_shards(self, patience: float) -> None:

@@ -61,6 +61,7 @@ class Scaler:
             status.problem = self.obstacle or self._problem
         if scaling.HasField("failure"):
             status.phase, status.problem = "giving up", scaling.failure.text
+        status.id = scaling.id
         return status
 
     def scale(self, request: ScaleRequest) -> Operation:
@@ -102,10 +103,12 @@ class Scaler:
         if not present.watchers.has_terms:
             whole_sources(catalog, present)
 
-    def cancel(self, error: Error) -> None:
+    def cancel(self, error: Error, id_: int = 0) -> None:
         def mark(catalog: Catalog) -> None:
             if not catalog.scaling.id:
                 raise NotFound("no scaling is under way")
+            if id_ not in (0, catalog.scaling.id):
+                raise NotFound("that scaling has ended, and another has begun")
             if not catalog.scaling.HasField("failure"):
                 # Its client would ask again after `Unavailable`.
                 status = Error.status if isinstance(error, Unavailable) else error.status
