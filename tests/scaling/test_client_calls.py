@@ -3,7 +3,7 @@
 import os
 import pickle
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from embedps._export import update
 from tests.support.clients import TRANSPORTS
 from tests.support.sums import DIM, IDS, add, sums, sums_table
 from tests.support.waiting import wait_until
+from tests.wire.skipping import TIMEOUT, SkippingClock, simulated_client
 
 
 @pytest.fixture
@@ -190,3 +191,36 @@ def test_an_update_counts_its_room_again(client, admin, monkeypatch):
     ):
         table.update(embedps.Rows([0, 1, 2], np.ones((3, 1))))
     assert len(table) == 0
+
+
+def test_one_timeout_covers_the_wait_for_the_old_shards_and_that_for_the_new(servers, admin, monkeypatch):
+    lookup, grads = sums_table(admin).lookup(IDS), -np.ones((len(IDS), DIM))
+    calls = [
+        lambda table: table.lookup(IDS),
+        lambda table: table.push_gradient(lookup, grads),
+        lambda table: table.push_gradient(lookup.gradient(grads)),
+        lambda table: table.put(IDS, 1.0),
+        lambda table: table.erase(IDS),
+        lambda table: table.contains(IDS),
+        lambda table: table.clear(),
+        lambda table: table.stats(),
+        lambda table: table.hottest(1),
+    ]
+    with ExitStack() as stack:
+        clocks = [SkippingClock() for _ in calls]
+        tables = [sums_table(stack.enter_context(simulated_client(servers, clock))) for clock in clocks]
+        admin.scale(shards=1)
+        servers.follow()
+        servers.stop_shard(0)
+        for call, table, clock in zip(calls, tables, clocks, strict=True):
+            old = table._connection.open()
+
+            def hear_of_it_late(clock=clock, look=old.look):
+                clock.now += TIMEOUT - 1
+                look()
+
+            monkeypatch.setattr(old, "look", hear_of_it_late)
+            with pytest.raises(embedps.Unavailable):
+                call(table)
+            assert old.successor is not None
+            assert clock.now < TIMEOUT

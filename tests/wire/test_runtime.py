@@ -1,46 +1,14 @@
 """The client's retries on a clock, randomness and threads that the test hands in."""
 
 import gc
-import random
 import threading
 
 import psutil
 import pytest
 
 import embedps
-from embedps._core.clock import Clock
-from embedps._transport.connection import Connection
-from embedps._transport.runtime import Runtime
-from embedps._transport.settings import Settings
-from embedps._transport.threads import Threads
 from tests.support.sums import IDS, add, sums, sums_table
-
-TIMEOUT = 60
-
-
-class SkippingClock(Clock):
-    """Time passes only in `sleep`, and at once."""
-
-    def __init__(self):
-        self.now, self.pauses, self.sleepers = 0.0, [], set()
-
-    def monotonic(self):
-        return self.now
-
-    def sleep(self, seconds):
-        self.now += seconds
-        self.pauses.append(seconds)
-        self.sleepers.add(threading.get_ident())
-
-
-class OneThread(Threads):
-    def start(self, work):
-        work()
-
-
-def simulated_client(servers, clock, seed=0):
-    settings = Settings(servers.address, None, None, TIMEOUT, "grpc", "float32")
-    return embedps.Client(Connection(settings, runtime=Runtime(clock, random.Random(seed), OneThread())))
+from tests.wire.skipping import TIMEOUT, SkippingClock, simulated_client
 
 
 def test_a_whole_timeout_passes_without_a_wait_in_one_thread(servers):

@@ -55,10 +55,10 @@ def connect(
     """Connect to the cluster whose coordinator is at `address`, a `host:port`, or at any of `"a:1,b:2"`.
 
     The first three default to EMBEDPS_ADDRESS (or 127.0.0.1:7780), EMBEDPS_TOKEN and EMBEDPS_CA_FILE; a CA
-    file turns TLS on. `timeout` bounds a call with all its retries; for exports and checkpoints, the time
-    without progress. With `transport="auto"`, rows take the fastest way to each shard: shared memory, a
-    plain "socket", or "grpc". `wire_dtype` "bfloat16" or "float16" rounds embeddings and gradients in
-    transit. With `read_only`, lookups never train, and every change raises `PermissionDenied`.
+    file turns TLS on. `timeout` bounds a call with all its retries; for exports, checkpoints and scaling,
+    the time without progress. With `transport="auto"`, rows take the fastest way to each shard: shared
+    memory, a plain "socket", or "grpc". `wire_dtype` "bfloat16" or "float16" rounds embeddings and gradients
+    in transit. With `read_only`, lookups never train, and every change raises `PermissionDenied`.
     """
     address = address or os.environ.get("EMBEDPS_ADDRESS") or _DEFAULT_ADDRESS
     places = [place.strip(" ") for place in address.split(",")] if isinstance(address, str) else [""]

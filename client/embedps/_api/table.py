@@ -171,7 +171,7 @@ class Table:
             return SparseGradient._of(None, [routed(self._connection, self._key, given.ids, rows)])
         except InvalidArgument as refusal:
             return refuse_unless_outdated(
-                self._connection, tables, refusal, partial(self._sparse, source, grads)
+                self._connection, tables, refusal, lambda deadline=None: self._sparse(source, grads)
             )
 
     def get(self, ids: Any, insert: bool = True) -> Floats:

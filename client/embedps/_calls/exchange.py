@@ -13,7 +13,7 @@ from embedps._calls.table_set import TableSet, table_set
 from embedps._core.errors import Error, InvalidArgument, NotFound, SpecChanged, Unavailable
 from embedps._core.jit import Mask
 from embedps._transport.connection import Connection
-from embedps._transport.retry import Deadline
+from embedps._transport.retry import Continuation, Deadline
 from embedps._transport.shard_call import ShardCall, try_sockets
 from embedps._transport.topology import Topology
 
@@ -32,12 +32,12 @@ class Exchange(Generic[T]):
     # Makes the result, while the replies can be read.
     finish: Callable[[], T]
     # Plans the call again for new specs, if nothing of it has been applied, or is left after a restore.
-    start_over: Callable[[], T] | None
+    start_over: Continuation[T] | None
     # Given in words what the old shards applied, plans the calls that have no reply for the new shards.
     # The plan may outlive the replies. Without it, a scaling makes the call fail.
-    after_scaling: Callable[[str], Callable[[], T]] | None = None
+    after_scaling: Callable[[str], Continuation[T]] | None = None
     # Given which tables a restore has reshaped, makes a new plan for what the replies so far leave to do.
-    after_reshape: Callable[[Mask], Callable[[], T]] | None = None
+    after_reshape: Callable[[Mask], Continuation[T]] | None = None
     # Without it, a call that is interrupted is given up.
     keep_rest: KeepRest[T] | None = None
     # Whether the requests' data is in the caller's arrays, which may change before a later attempt.
@@ -86,15 +86,15 @@ class Exchange(Generic[T]):
                 self._scaled = True
                 break
             if (replan := self._replan()) is not None:
-                return self._end_with(replan)
+                return self._end_with(replan, deadline)
             self._renew()
         if self._scaled:
-            return self._end_with(self._plan_for_new_shards(deadline))
+            return self._end_with(self._plan_for_new_shards(deadline), deadline)
         try:
             result = self.finish()
         except Error as error:
             raise self._truthful(error, {}) from None
-        return self._end_with(lambda: result)
+        return self._end_with(lambda deadline=None: result, deadline)
 
     def _send_unanswered(self, deadline: Deadline) -> dict[int, Error]:
         """The errors, by shard."""
@@ -127,7 +127,7 @@ class Exchange(Generic[T]):
                 causes = [error.with_traceback(None)]
         raise combined(self.what, errors | dict.fromkeys(outdated, causes[0]), self._resume)
 
-    def _plan_for_new_shards(self, deadline: Deadline) -> Callable[[], T]:
+    def _plan_for_new_shards(self, deadline: Deadline) -> Continuation[T]:
         assert self.after_scaling is not None
         if errors := settle(self.connection, self.calls, deadline):
             # The error's `shards` vouches for all others, so it has those known not to have applied it, too.
@@ -145,7 +145,7 @@ class Exchange(Generic[T]):
     def _reshaped(self) -> Mask:
         return self.tables.reshaped(self.connection.tables)
 
-    def _replan(self) -> Callable[[], T] | None:
+    def _replan(self) -> Continuation[T] | None:
         if not any(call.maybe_applied for call in self.calls) and self.start_over is not None:
             return self.start_over
         reshaped = self._reshaped()
@@ -185,11 +185,11 @@ class Exchange(Generic[T]):
                 in_doubt.append(shard)
         return shares_applied(applied, in_doubt)
 
-    def _end_with(self, rest: Callable[[], T]) -> T:
+    def _end_with(self, rest: Continuation[T], deadline: Deadline) -> T:
         if self.keep_rest is not None:
             self.keep_rest(rest)
         self._release()
-        return rest()
+        return rest(deadline=deadline)
 
     def _release(self) -> None:
         self._over = True

@@ -30,13 +30,15 @@ def after_changes(error: Error, changes: str) -> Error:
     return Error(message) if isinstance(error, InvalidArgument) else type(error)(message)
 
 
-def sequel(rest: Callable[[], Any], changes: str, joined: Callable[[Any], T] = lambda result: result) -> T:
+def sequel(
+    rest: Callable[..., Any], changes: str, joined: Callable[[Any], T] = lambda result: result, **options: Any
+) -> T:
     """The `rest` of a call that has made `changes`, if any. `joined` adds those to its result.
 
-    The same goes for a retry of the rest.
+    The same goes for a retry of the rest. `options` are for `rest`, and not for a retry.
     """
     try:
-        return joined(rest())
+        return joined(rest(**options))
     except Error as error:
         failure = after_changes(error, changes) if changes else error
         if isinstance(failure, Unavailable) and failure._resume is not None:

@@ -24,7 +24,7 @@ from embedps._core.jit import Bytes, Floats, Ints, Mask
 from embedps._core.limits import check_call_size
 from embedps._core.old_names import set_renamed_state
 from embedps._transport.connection import Connection
-from embedps._transport.retry import Deadline
+from embedps._transport.retry import Continuation, Deadline
 from embedps._transport.shard_call import ShardCall
 from embedps._wire.precision import ROW_DTYPES, all_finite, widen
 
@@ -68,9 +68,10 @@ def fetch(
     wrap: Callable[[Fetched], T],
     expand: bool = True,
     trained: Trained | None = None,
+    deadline: Deadline | None = None,
 ) -> T:
     """Without `expand`, there are no embeddings, and the distinct rows can be read until `wrap` returns."""
-    deadline, train = connection.deadline(), train and not connection.settings.read_only
+    deadline, train = deadline or connection.deadline(), train and not connection.settings.read_only
     tables = table_set(connection, list(dict.fromkeys([each.incarnation for each in queries])))
     what, again = (
         f"lookup in {tables.label}",
@@ -96,11 +97,11 @@ def fetch(
         for call in calls:
             call.request.report_absent = True
 
-    def after_reshape(reshaped: Mask) -> Callable[[], T]:
+    def after_reshape(reshaped: Mask) -> Continuation[T]:
         so_far = trained_so_far(tables, routes, calls, reshaped, trained)
         return partial(fetch, connection, _as_routed(queries, features, routes), train, wrap, expand, so_far)
 
-    def after_scaling(changes: str) -> Callable[[], T]:
+    def after_scaling(changes: str) -> Continuation[T]:
         # Every row is read again, so that it comes with the fence of the shard that has it now.
         return partial(sequel, after_reshape(tables.reshaped(connection.tables)), changes)
 

@@ -9,17 +9,19 @@ from embedps._core.errors import Error
 from embedps._core.jit import Ints
 from embedps._transport.connection import Connection
 from embedps._transport.link import Link
-from embedps._transport.retry import until
+from embedps._transport.retry import Deadline, until
 from embedps._transport.topology import Topology
 from embedps.v1.shard_pb2 import HottestReply, HottestRequest
 
 
 def hottest(connection: Connection, incarnation: int, count: int) -> Ints:
-    return connection.in_one_epoch(partial(_hottest, connection, incarnation, count))
+    return connection.in_one_epoch(partial(_hottest, connection, incarnation, count, connection.deadline()))
 
 
-def _hottest(connection: Connection, incarnation: int, count: int, topology: Topology) -> Ints:
-    deadline, version = connection.deadline(), connection.tables[incarnation]
+def _hottest(
+    connection: Connection, incarnation: int, count: int, deadline: Deadline, topology: Topology
+) -> Ints:
+    version = connection.tables[incarnation]
     request = HottestRequest(
         cluster=topology.cluster,
         epoch=topology.epoch,

@@ -1,6 +1,5 @@
 """A table as a map: put, erase, contains, clear."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,7 @@ from embedps._core.errors import InvalidArgument
 from embedps._core.jit import Floats, Ints, Mask
 from embedps._core.limits import check_call_size
 from embedps._transport.connection import Connection
-from embedps._transport.retry import Deadline
+from embedps._transport.retry import Continuation, Deadline
 from embedps._transport.shard_call import ShardCall
 from embedps._wire.precision import check_fits
 
@@ -52,16 +51,20 @@ def _unapplied(routes: Routes, calls: list[ShardCall]) -> Mask:
     return np.repeat(is_left, routes.counts[:, 0])
 
 
-def put(connection: Connection, incarnation: int, ids: Ints, given: Any, never_evict: bool = False) -> Ints:
-    deadline, tables = connection.deadline(), table_set(connection, [incarnation])
+def put(
+    connection: Connection,
+    incarnation: int,
+    ids: Ints,
+    given: Any,
+    never_evict: bool = False,
+    deadline: Deadline | None = None,
+) -> Ints:
+    deadline, tables = deadline or connection.deadline(), table_set(connection, [incarnation])
     spec, what = tables.specs[0], f"put in {tables.label}"
     check_call_size(ids.size * (8 + 4 * spec._width), what)
     shape = ids.shape + spec.value_shape
     values = np.broadcast_to(given, shape) if isinstance(given, float | int | np.number) else given
-
-    def again() -> Ints:
-        return put(connection, incarnation, ids, given, never_evict)
-
+    again = partial(put, connection, incarnation, ids, given, never_evict)
     try:
         rows = as_rows(values, shape, f"{what}: values")
         routes = route(tables, ids.reshape(-1))
@@ -84,7 +87,7 @@ def put(connection: Connection, incarnation: int, ids: Ints, given: Any, never_e
     def finish() -> Ints:
         return evicted_by_table(tables, [call.reply_columns for call in calls if call.reply is not None])[0]
 
-    def after_scaling(changes: str) -> Callable[[], Ints]:
+    def after_scaling(changes: str) -> Continuation[Ints]:
         left, evicted = _unapplied(routes, calls), finish()
         its_rows = distinct[left].reshape(-1, *spec.value_shape)
         rest = partial(put, connection, incarnation, routes.ids[left], its_rows, never_evict)
@@ -97,8 +100,8 @@ def _count_erased(calls: list[ShardCall]) -> int:
     return sum(int(call.reply_columns["erased"][0]) for call in calls if call.reply is not None)
 
 
-def erase(connection: Connection, incarnation: int, ids: Ints) -> int:
-    deadline, tables = connection.deadline(), table_set(connection, [incarnation])
+def erase(connection: Connection, incarnation: int, ids: Ints, deadline: Deadline | None = None) -> int:
+    deadline, tables = deadline or connection.deadline(), table_set(connection, [incarnation])
     what, again = f"erase in {tables.label}", partial(erase, connection, incarnation, ids)
     try:
         routes = route(tables, ids.reshape(-1))
@@ -107,15 +110,15 @@ def erase(connection: Connection, incarnation: int, ids: Ints) -> int:
     calls = _id_calls(connection, tables, routes, "Erase", deadline)
     finish = partial(_count_erased, calls)
 
-    def after_scaling(changes: str) -> Callable[[], int]:
+    def after_scaling(changes: str) -> Continuation[int]:
         rest = partial(erase, connection, incarnation, routes.ids[_unapplied(routes, calls)])
         return partial(sequel, rest, changes, finish().__add__)
 
     return Exchange(connection, what, tables, calls, finish, again, after_scaling).run(deadline)
 
 
-def contains(connection: Connection, incarnation: int, ids: Ints) -> Mask:
-    deadline, tables = connection.deadline(), table_set(connection, [incarnation])
+def contains(connection: Connection, incarnation: int, ids: Ints, deadline: Deadline | None = None) -> Mask:
+    deadline, tables = deadline or connection.deadline(), table_set(connection, [incarnation])
     what, again = f"contains in {tables.label}", partial(contains, connection, incarnation, ids)
     try:
         routes = route(tables, ids.reshape(-1))
@@ -127,21 +130,21 @@ def contains(connection: Connection, incarnation: int, ids: Ints) -> Mask:
         present = np.concatenate([call.reply_columns["present"] for call in calls])
         return present[routes.where].reshape(ids.shape)
 
-    def after_scaling(_changes: str) -> Callable[[], Mask]:
+    def after_scaling(_changes: str) -> Continuation[Mask]:
         # Before a retry, the caller may have reused its array.
         return partial(contains, connection, incarnation, routes.ids[routes.where].reshape(ids.shape))
 
     return Exchange(connection, what, tables, calls, finish, again, after_scaling).run(deadline)
 
 
-def clear(connection: Connection, incarnation: int) -> None:
-    deadline, tables = connection.deadline(), table_set(connection, [incarnation])
+def clear(connection: Connection, incarnation: int, deadline: Deadline | None = None) -> None:
+    deadline, tables = deadline or connection.deadline(), table_set(connection, [incarnation])
     requests = Requests(connection, tables, "Clear", [], deadline)
     calls = [requests.to(shard, 64) for shard in range(tables.shards)]
 
-    def after_scaling(changes: str) -> Callable[[], None]:
+    def after_scaling(changes: str) -> Continuation[None]:
         if all(call.reply is not None for call in calls):
-            return lambda: None
+            return lambda deadline=None: None
         # A new shard cannot clear only some of its ids.
         return partial(sequel, partial(clear, connection, incarnation), changes)
 

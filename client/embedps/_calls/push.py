@@ -23,6 +23,7 @@ from embedps._core.errors import InvalidArgument
 from embedps._core.jit import Floats, Ints
 from embedps._core.limits import check_call_size
 from embedps._transport.connection import Connection
+from embedps._transport.retry import Continuation, Deadline
 from embedps._transport.shard_call import ShardCall
 from embedps._wire.precision import ROW_DTYPES, all_finite, narrow
 
@@ -57,7 +58,9 @@ def check_origin(connection: Connection, incarnation: int, origin: Origin | None
         raise InvalidArgument(f"push to table {name!r}: got a lookup of {earlier}table {origin.name!r}")
 
 
-def push_backward(connection: Connection, backward: Backward, rates: Rates) -> PushResult:
+def push_backward(
+    connection: Connection, backward: Backward, rates: Rates, deadline: Deadline | None = None
+) -> PushResult:
     connection.before_change("push")
     fetched, routes, chosen = backward.fetched, backward.routes, backward.tables
     if not chosen:
@@ -75,14 +78,13 @@ def push_backward(connection: Connection, backward: Backward, rates: Rates) -> P
             _Piece(routes.ids, sums, counts.sum(axis=1).tolist(), (counts @ tables.widths).tolist(), finite)
         ]
 
-    def again() -> PushResult:
-        return push_backward(connection, backward, rates)
-
+    again = partial(push_backward, connection, backward, rates)
     try:
         if len(counts) != tables.shards:
             keys = fetched.tables.incarnations
-            return push_sparse(connection, {keys[at]: each for at, each in backward.sparse().items()}, rates)
-        return _push(connection, tables, counts, fetched.fences[:, chosen], pieces, rates, again)
+            gradients = {keys[at]: each for at, each in backward.sparse().items()}
+            return push_sparse(connection, gradients, rates, deadline=deadline)
+        return _push(connection, tables, counts, fetched.fences[:, chosen], pieces, rates, again, deadline)
     except InvalidArgument:
         # If a gradient was not finite, name its feature.
         backward.check_inputs(everything=True)
@@ -96,6 +98,7 @@ def push_sparse(
     keep_rest: KeepRest[PushResult] | None = None,
     begun: bool = False,
     owned: bool = False,
+    deadline: Deadline | None = None,
 ) -> PushResult:
     """`gradients` is by incarnation. `begun` says that another rank has applied its share of this push.
 
@@ -121,7 +124,7 @@ def push_sparse(
             for (key, term), spec in zip(terms, tables.specs, strict=True)
             for piece in rerouted([term], spec.index_num, tables.shards)
         ]
-        return push_sparse(connection, _by_table(anew), rates, keep_rest, begun, owned)
+        return push_sparse(connection, _by_table(anew), rates, keep_rest, begun, owned, deadline)
     counts = np.array([term.counts for _, term in terms]).T
     fences = np.array([term.fences for _, term in terms]).T
 
@@ -129,7 +132,9 @@ def push_sparse(
         sizes = zip(terms, counts.T.tolist(), (counts * tables.widths).T.tolist(), strict=True)
         return [_Piece(term.ids, term.values.ravel(), ids, values, owned) for (_, term), ids, values in sizes]
 
-    return _push(connection, tables, counts, fences, pieces, rates, again, keep_rest, begun, not owned)
+    return _push(
+        connection, tables, counts, fences, pieces, rates, again, deadline, keep_rest, begun, not owned
+    )
 
 
 def _by_table(terms: Iterable[tuple[int, Term]]) -> dict[int, SparseGradient]:
@@ -174,13 +179,14 @@ def _push(
     fences: Ints,
     pieces: Callable[[], list[_Piece]],
     rates: Rates,
-    again: Callable[[], PushResult],
+    again: Continuation[PushResult],
+    deadline: Deadline | None,
     keep_rest: KeepRest[PushResult] | None = None,
     begun: bool = False,
     borrows: bool = False,
 ) -> PushResult:
     """`counts` and `fences` are (shards, lists)."""
-    deadline, what = connection.deadline(), f"push to {tables.label}"
+    deadline, what = deadline or connection.deadline(), f"push to {tables.label}"
     if not (begun or tables.trainable.all()):
         frozen = tables.specs[int(tables.trainable.argmin())].name
         error = InvalidArgument(f"push to table {frozen!r}: it is not trainable; nothing was changed")
@@ -202,13 +208,13 @@ def _push(
         if begun:
             request.begun = True
 
-    def after_scaling(changes: str) -> Callable[[], PushResult]:
+    def after_scaling(changes: str) -> Continuation[PushResult]:
         answered, left = ([call for call in calls if (call.reply is None) == side] for side in (False, True))
         done = _result(answered)
         if not left:
-            return lambda: done
+            return lambda deadline=None: done
 
-        def whole(rest: Callable[[], PushResult]) -> Callable[[], PushResult]:
+        def whole(rest: Callable[[], PushResult]) -> Continuation[PushResult]:
             return partial(
                 sequel,
                 rest,

@@ -10,7 +10,7 @@ from embedps._core.errors import CapacityExceeded, SpecChanged, Unavailable
 from embedps._core.jit import Ints
 from embedps._transport.connection import Connection
 from embedps._transport.link import SCALED, Link
-from embedps._transport.retry import until
+from embedps._transport.retry import Deadline, until
 from embedps._transport.topology import Topology
 from embedps.v1.shard_pb2 import CheckRoomRequest
 
@@ -21,15 +21,21 @@ def check_room(connection: Connection, incarnation: int, leaving: Ints, arriving
     Nothing is set aside: other calls may take the room first. If the number of shards is another by now,
     it raises `Unavailable`, and the caller must count again.
     """
-    connection.in_one_epoch(partial(_check_room, connection, incarnation, leaving, arriving, what))
+    deadline = connection.deadline()
+    connection.in_one_epoch(partial(_check_room, connection, incarnation, leaving, arriving, what, deadline))
 
 
 def _check_room(
-    connection: Connection, incarnation: int, leaving: Ints, arriving: Ints, what: str, topology: Topology
+    connection: Connection,
+    incarnation: int,
+    leaving: Ints,
+    arriving: Ints,
+    what: str,
+    deadline: Deadline,
+    topology: Topology,
 ) -> None:
     if len(arriving) != len(topology.links):
         raise Unavailable(f"{what}: {SCALED}; nothing was changed")
-    deadline = connection.deadline()
 
     def ask(link: Link) -> None:
         request = CheckRoomRequest(

@@ -1,12 +1,12 @@
 """Following the changes that other clients make to a table's spec."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeVar
 
 from embedps._calls.table_set import TableSet, table_set
 from embedps._core.errors import DataLoss, NotFound, Unavailable
 from embedps._transport.connection import Connection
-from embedps._transport.retry import Deadline, until
+from embedps._transport.retry import Continuation, Deadline, until
 from embedps._transport.topology import Topology
 from embedps.v1.shard_pb2 import TableStatus
 
@@ -38,7 +38,7 @@ def refresh_specs(
 
 
 def refuse_unless_outdated(
-    connection: Connection, tables: TableSet, error: Exception, again: Callable[[], T]
+    connection: Connection, tables: TableSet, error: Exception, again: Continuation[T]
 ) -> T:
     """Raise an error that follows from the specs and the number of shards, unless those have changed."""
     keys, deadline = tables.incarnations, connection.deadline()
@@ -49,4 +49,4 @@ def refuse_unless_outdated(
     latest = table_set(connection, keys)
     if (latest.epoch, latest.versions) == (tables.epoch, tables.versions):
         raise error
-    return again()
+    return again(deadline=deadline)

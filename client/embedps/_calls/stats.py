@@ -7,6 +7,7 @@ from embedps._calls.failures import raise_failures
 from embedps._calls.specs import refresh_specs
 from embedps._core.errors import Error
 from embedps._transport.connection import Connection
+from embedps._transport.retry import Deadline
 from embedps._transport.topology import Topology
 from embedps.v1.shard_pb2 import TableStatus
 
@@ -40,11 +41,10 @@ class TableStats(ShardStats):
 
 
 def table_stats(connection: Connection, incarnation: int) -> TableStats:
-    return connection.in_one_epoch(partial(_stats, connection, incarnation))
+    return connection.in_one_epoch(partial(_stats, connection, incarnation, connection.deadline()))
 
 
-def _stats(connection: Connection, incarnation: int, topology: Topology) -> TableStats:
-    deadline = connection.deadline()
+def _stats(connection: Connection, incarnation: int, deadline: Deadline, topology: Topology) -> TableStats:
     answers = connection.at_once(
         lambda link: refresh_specs(connection, topology, link.index, [incarnation], deadline)[0],
         topology.links,

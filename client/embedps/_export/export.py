@@ -22,6 +22,7 @@ from embedps._export.row_map import RowMap
 from embedps._export.rows import Rows
 from embedps._transport import late_pushes
 from embedps._transport.connection import Connection
+from embedps._transport.retry import Deadline
 from embedps.v1.shard_pb2 import Scan
 
 T = TypeVar("T")
@@ -96,9 +97,9 @@ class _Export:
                 [shard for shard, stage in enumerate(stages) if stage == min(stages)], take
             )
 
-    def _round(self, shards: list[int], take: _Take[T]) -> list[T]:
+    def _round(self, shards: list[int], take: _Take[T], deadline: Deadline | None = None) -> list[T]:
         connection = self._connection
-        deadline, tables = connection.deadline(), table_set(connection, [self._incarnation])
+        deadline, tables = deadline or connection.deadline(), table_set(connection, [self._incarnation])
         self._check_epoch(tables.epoch)
         since = spread(np.fromiter(chain(*self._since), np.int64), map(len, self._since))
         requests = Requests(connection, tables, "Export", [[since]], deadline)

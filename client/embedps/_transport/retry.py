@@ -1,7 +1,7 @@
 """Trying until a deadline."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import grpc
 
@@ -10,6 +10,7 @@ from embedps._core.errors import StorageUnavailable, Unavailable
 from embedps._wire.grpc_errors import error_from
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 # An attempt gets at least this long, however short the timeout: then it is the only one.
@@ -26,6 +27,12 @@ class Deadline:
 
     def left(self) -> float:
         return self._end - self.clock.monotonic()
+
+
+class Continuation(Protocol[T_co]):
+    """Goes on with a call under a new plan: by the call's own `deadline`, or else with a whole timeout."""
+
+    def __call__(self, *, deadline: Deadline | None = None) -> T_co: ...
 
 
 def first_allowance(left: float, least: float) -> float:
