@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
 from embedps._api.checkpoint import (
@@ -23,6 +24,7 @@ from embedps._api.schedule import CheckpointSchedule, schedule_from, schedule_re
 from embedps._api.status import ClusterStatus, cluster_status
 from embedps._api.table import Table
 from embedps._api.verification import ShardDigest, verify
+from embedps._calls.failures import repeatable
 from embedps._core.checks import checked_name, flag, real_number
 from embedps._core.errors import InvalidArgument, NotFound
 from embedps._core.spec import TableSpec, check_taken, default_seed, spec_to_message
@@ -199,6 +201,9 @@ class Client:
         check_features(features)
         if any(isinstance(feature.table, Rows) for feature in features.values()):
             return LocalFeatures(features)
+        return repeatable(partial(self._features, dict(features)))
+
+    def _features(self, features: Mapping[str, Feature]) -> Features:
         named, tables = {}, {}
         for name, feature in features.items():
             named[name] = dataclasses.replace(feature, table=(key := table_name(feature.table)))

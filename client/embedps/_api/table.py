@@ -15,6 +15,7 @@ import numpy as np
 from embedps import schema
 from embedps._api.lookup import Lookup
 from embedps._calls import mapping
+from embedps._calls.failures import followed_by, repeatable
 from embedps._calls.fetch import FeatureQuery, fetch
 from embedps._calls.gradient import SparseGradient
 from embedps._calls.hottest import hottest
@@ -176,7 +177,8 @@ class Table:
 
     def get(self, ids: Any, insert: bool = True) -> Floats:
         """The embeddings of a lookup; `insert=False` is `train=False`."""
-        return self.lookup(ids, train=insert).embeddings
+        queries = [self._query(ids, None)]
+        return fetch(self._connection, queries, flag(insert, "insert"), lambda found: found.embeddings[0])
 
     def _ids(self, ids: Any) -> Ints:
         return as_keys(ids, f"table {self.name!r}: ids")
@@ -194,9 +196,11 @@ class Table:
         return mapping.contains(self._connection, self._key, self._ids(ids))
 
     def clear(self) -> None:
-        """Remove every row. Cursors expire."""
-        mapping.clear(self._connection, self._key)
-        imports.note_import(self._connection, self._key, "")
+        """Remove every row. Cursors expire. Rows written before it, or its retry, returns may go too."""
+        followed_by(
+            partial(mapping.clear, self._connection, self._key),
+            lambda _: imports.note_import(self._connection, self._key, ""),
+        )
 
     __getitem__ = get
     __setitem__ = put
@@ -205,26 +209,31 @@ class Table:
     __iter__ = None
 
     def __contains__(self, id_: int) -> bool:
-        return bool(self.contains(id_))
+        return followed_by(partial(self.contains, id_), bool)
 
     def __len__(self) -> int:
-        return self.stats().rows
+        return followed_by(self.stats, lambda stats: stats.rows)
 
     def __bool__(self) -> bool:
         return True
 
     def get_keys(self) -> Ints:
         """All resident ids, ascending."""
-        return np.sort(export.export_ids(self._connection, self._key)).astype(self.key_dtype, copy=False)
+        exported = partial(export.export_ids, self._connection, self._key)
+        return followed_by(exported, lambda ids: np.sort(ids).astype(self.key_dtype, copy=False))
 
     def get_values(self) -> Floats:
         """All rows, in id order."""
-        return self.get_data()[1]
+        return followed_by(self.get_data, lambda data: data[1])
 
     def get_data(self) -> tuple[Ints, Floats]:
         """`(keys, values)`, in id order."""
-        keys, values = export.export_rows(self._connection, self._key, None).get_data()
-        return keys.astype(self.key_dtype, copy=False), values
+
+        def finish(rows: Rows) -> tuple[Ints, Floats]:
+            keys, values = rows.get_data()
+            return keys.astype(self.key_dtype, copy=False), values
+
+        return followed_by(partial(export.export_rows, self._connection, self._key, None), finish)
 
     def _since(self, since: str | None, full: bool | None) -> str | None:
         full = None if full is None else flag(full, "full")
@@ -238,9 +247,12 @@ class Table:
         With `dtype` "float16", or "int8" with a scale and an offset for each row, they are kept that small.
         """
         since, dtype = self._since(since, full), checked_dtype(dtype, "export")
-        rows = export.export_rows(self._connection, self._key, since, dtype)
-        self._last_cursor = rows.cursor
-        return rows
+
+        def finish(rows: Rows) -> Rows:
+            self._last_cursor = rows.cursor
+            return rows
+
+        return followed_by(partial(export.export_rows, self._connection, self._key, since, dtype), finish)
 
     def export_chunks(
         self, since: str | None = None, *, full: bool | None = None, dtype: Any = "float32"
@@ -253,7 +265,8 @@ class Table:
     def follow(self, interval: float = 5.0, dtype: Any = "float32") -> Follower:
         """A full export that takes a delta every `interval` seconds. Use it with `with`, or close it."""
         interval = min(real_number(interval, "follow: interval", 0.001), threading.TIMEOUT_MAX)
-        return Follower(self._connection, self._key, interval, checked_dtype(dtype, "follow"))
+        dtype = checked_dtype(dtype, "follow")
+        return repeatable(partial(Follower, self._connection, self._key, interval, dtype))
 
     def update(self, rows: Rows, replace: bool = False) -> None:
         """Erase `rows.erased` and put the rest; with `replace`, also remove all other rows. Never evicts.

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from embedps._calls.failures import repeatable
 from embedps._core.errors import DataLoss, Unavailable
 from embedps._transport.connection import Connection
 from embedps.v1.control_pb2 import DigestReply, DigestRequest
@@ -25,15 +27,16 @@ class ShardDigest:
 
 def verify(connection: Connection) -> list[ShardDigest]:
     connection.before_change("verify")
-    try:
-        epoch = connection.get_cluster().epoch
-        while True:
-            digests = _digests(connection)
-            # The answers do not say of which epoch they are.
-            if epoch == (epoch := connection.get_cluster().epoch):
-                return digests
-    except Unavailable as error:
-        raise Unavailable(str(error), error.shards, lambda: verify(connection)) from None
+    return repeatable(partial(_digests_of_one_epoch, connection))
+
+
+def _digests_of_one_epoch(connection: Connection) -> list[ShardDigest]:
+    """The answers do not say of which epoch they are."""
+    after = connection.get_cluster().epoch
+    while True:
+        before, digests = after, _digests(connection)
+        if (after := connection.get_cluster().epoch) == before:
+            return digests
 
 
 def _digests(connection: Connection) -> list[ShardDigest]:

@@ -47,6 +47,19 @@ def sequel(
         raise failure from None
 
 
+def followed_by(call: Callable[[], Any], finish: Callable[[Any], T]) -> T:
+    """`finish(call())`, also when it is a retry that ends the call."""
+    return sequel(call, "", finish)
+
+
+def repeatable(work: Callable[[], T]) -> T:
+    """For work of several calls that may be done twice: a retry does it all again."""
+    try:
+        return work()
+    except Unavailable as error:
+        raise Unavailable(str(error), error.shards, partial(repeatable, work)) from None
+
+
 def before_changes(error: Error) -> Error:
     """`error` for a refusal that came before the first change, saying so once."""
     return type(error)(f"{_UNCHANGED.sub('', str(error))}; nothing was changed")

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from embedps._calls.exchange import Exchange
+from embedps._calls.failures import repeatable
 from embedps._calls.requests import Requests, spread
 from embedps._calls.stats import table_stats
 from embedps._calls.table_set import table_set
@@ -185,12 +187,8 @@ def export_chunks(
 def _restarting(whole: Callable[[], T]) -> T:
     """Nothing has been handed out yet, so a shard's restart or a scaling need not be seen."""
     while True:
-        try:
+        with suppress(_Interrupted):
             return whole()
-        except _Interrupted:
-            continue
-        except Unavailable as error:
-            raise Unavailable(str(error), error.shards, lambda: _restarting(whole)) from None
 
 
 def export_ids(connection: Connection, incarnation: int) -> Ints:
@@ -198,7 +196,7 @@ def export_ids(connection: Connection, incarnation: int) -> Ints:
         pages = _Export(connection, incarnation, None, ids_only=True).pages(lambda ids, *_: ids.copy())
         return np.concatenate([np.empty(0, np.int64), *pages])
 
-    return _restarting(whole)
+    return repeatable(partial(_restarting, whole))
 
 
 def export_rows(connection: Connection, incarnation: int, since: str | None, dtype: str = "float32") -> Rows:
@@ -230,4 +228,4 @@ def export_rows(connection: Connection, incarnation: int, since: str | None, dty
         page = (ids[:count], packed[:count], erased) if count else export.nothing(dtype)
         return export.as_rows(*page, dtype, cursor=export.cursor())
 
-    return _restarting(full if since is None else delta)
+    return repeatable(partial(_restarting, full if since is None else delta))

@@ -1,10 +1,13 @@
 """Between a table and a weight matrix, whose row `i` is id `i`."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from embedps._api.table import Table
+from embedps._calls.failures import repeatable
 from embedps._core.checks import whole_number
 from embedps._core.errors import InvalidArgument
 from embedps._export.rows import Rows
@@ -36,7 +39,11 @@ def read_weight(table: Table, num_embeddings: int | None = None) -> Tensor:
     count = table.spec.index_num if num_embeddings is None else num_embeddings
     if count is None:
         raise InvalidArgument(f"{what}: it has no index_num, so give num_embeddings, or use table.export()")
-    weight = np.empty((whole_number(count, f"{what}: num_embeddings", 0), *table.value_shape), np.float32)
+    return repeatable(partial(_first_rows, table, whole_number(count, f"{what}: num_embeddings", 0)))
+
+
+def _first_rows(table: Table, count: int) -> Tensor:
+    weight = np.empty((count, *table.value_shape), np.float32)
     late_pushes.confirm(table._connection.cluster)
     step = _PIECE_BYTES // (8 + 4 * table.spec._width)
     for start in range(0, count, step):
