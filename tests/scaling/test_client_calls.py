@@ -12,6 +12,7 @@ import pytest
 import embedps
 from embedps import optim
 from embedps._calls.merging import merged
+from embedps._calls.rerouting import rerouted
 from embedps._export import update
 from tests.support.clients import TRANSPORTS
 from tests.support.sums import DIM, IDS, add, sums, sums_table
@@ -224,3 +225,20 @@ def test_one_timeout_covers_the_wait_for_the_old_shards_and_that_for_the_new(ser
                 call(table)
             assert old.successor is not None
             assert clock.now < TIMEOUT
+
+
+def test_a_push_that_fewer_shards_make_too_many_terms_of_is_summed_first(client, admin, monkeypatch):
+    for module in ("push", "merging", "table_set"):
+        monkeypatch.setattr(f"embedps._calls.{module}.MAX_LISTS_PER_CALL", 7)
+    table, ones = sums_table(client), -np.ones((len(IDS), DIM))
+    # Each shard's fence is its own, and the row of id 0 is newer than the first three lookups.
+    total = sum(table.lookup(IDS).gradient(ones) for _ in range(3))
+    for _ in range(5):
+        table.put([0], 100.0)
+    total += sum(table.lookup(IDS).gradient(ones) for _ in range(3))
+    total += embedps.SparseGradient([0], np.full((1, DIM), -10))
+    admin.scale(shards=1)
+    sums_table(admin).put([1], 200.0)
+    assert len(rerouted(total._terms, len(IDS), 1)) > 7
+    assert table.push_gradient(total) == embedps.PushResult(len(IDS) - 1, 2)
+    assert [sums(table, ids) for ids in ([0], [1], IDS[2:])] == [[113], [200], [6]]

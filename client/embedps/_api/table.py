@@ -20,7 +20,8 @@ from embedps._calls.fetch import FeatureQuery, fetch
 from embedps._calls.gradient import SparseGradient
 from embedps._calls.hottest import hottest
 from embedps._calls.inputs import as_keys, as_rows, read_ids
-from embedps._calls.push import PushResult, check_origin, push_backward, push_sparse, routed
+from embedps._calls.push import PushResult, check_origin, push_backward, push_sparse
+from embedps._calls.rerouting import routed
 from embedps._calls.specs import refuse_unless_outdated
 from embedps._calls.stats import TableStats, table_stats
 from embedps._calls.table_set import Origin, table_set

@@ -8,12 +8,12 @@ import numpy as np
 from embedps._calls.exchange import Exchange
 from embedps._calls.gradient import Term
 from embedps._calls.planning import shards_with
-from embedps._calls.push import routed
 from embedps._calls.requests import Requests, lengths_column, spread
-from embedps._calls.rerouting import rerouted
+from embedps._calls.rerouting import rerouted, routed
 from embedps._calls.table_set import table_set
 from embedps._core.errors import Error, Unavailable
 from embedps._core.jit import Ints, Mask
+from embedps._core.limits import MAX_LISTS_PER_CALL
 from embedps._transport.connection import Connection
 from embedps._transport.link import SCALED
 from embedps._transport.topology import Topology
@@ -34,6 +34,23 @@ def merged(connection: Connection, incarnation: int, terms: Sequence[Term]) -> l
     except Error:
         # The push will say so if it matters. A shard that knows no fences here refuses a table named twice.
         return list(terms)
+
+
+def fewer_terms(connection: Connection, incarnation: int, terms: Sequence[Term]) -> list[Term]:
+    """As `merged`, for more terms than a call can have, of which some may come from no lookup. It raises."""
+    spec, kept, fenced = connection.tables[incarnation].spec, list[Term](), list[Term]()
+    for term in terms:
+        has_fences = (
+            term.counts is not None and term.fences is not None and term.fences[term.counts > 0].all()
+        )
+        (fenced if has_fences and term.values.shape[1:] == spec.value_shape else kept).append(term)
+
+    def sums(topology: Topology) -> list[Term]:
+        pieces = rerouted(fenced, spec.index_num, len(topology.links))
+        runs = [pieces[at : at + MAX_LISTS_PER_CALL] for at in range(0, len(pieces), MAX_LISTS_PER_CALL)]
+        return [term for run in runs for term in _sums(connection, incarnation, run, topology)]
+
+    return connection.in_one_epoch(sums) + kept
 
 
 def _sums(connection: Connection, incarnation: int, terms: Sequence[Term], topology: Topology) -> list[Term]:

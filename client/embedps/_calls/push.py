@@ -9,19 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedps._calls.backward import Backward
-from embedps._calls.blocks import Blocks
 from embedps._calls.exchange import Exchange, KeepRest
 from embedps._calls.failures import sequel
 from embedps._calls.gradient import SparseGradient, Term
+from embedps._calls.merging import fewer_terms
 from embedps._calls.planning import shards_with
 from embedps._calls.requests import Requests, lengths_column, spread
-from embedps._calls.rerouting import rerouted, unapplied_terms
-from embedps._calls.routing import route
+from embedps._calls.rerouting import rerouted, routed, unapplied_terms
 from embedps._calls.specs import refuse_unless_outdated
 from embedps._calls.table_set import Origin, TableSet, table_set
-from embedps._core.errors import InvalidArgument
+from embedps._core.errors import InvalidArgument, Unavailable
 from embedps._core.jit import Floats, Ints
-from embedps._core.limits import check_call_size
+from embedps._core.limits import MAX_LISTS_PER_CALL, check_call_size
 from embedps._transport.connection import Connection
 from embedps._transport.retry import Continuation, Deadline
 from embedps._transport.shard_call import ShardCall
@@ -110,6 +109,19 @@ def push_sparse(
     terms = [(key, term) for key, gradient in gradients.items() for term in gradient._terms]
     if not terms:
         return PushResult(0, 0)
+    if len(terms) > MAX_LISTS_PER_CALL:
+        # A scaling to far fewer shards makes many terms of each.
+        try:
+            terms = [
+                (key, term)
+                for key, each in gradients.items()
+                for term in fewer_terms(connection, key, each._terms)
+            ]
+        except Unavailable as error:
+            # No shard has applied anything.
+            raise Unavailable(str(error), tuple(range(len(connection.links))), again) from None
+        # The sums may not be finite.
+        owned = False
     tables = table_set(connection, [key for key, _ in terms])
     try:
         for position, ((key, term), spec) in enumerate(zip(terms, tables.specs, strict=True)):
@@ -142,17 +154,6 @@ def _by_table(terms: Iterable[tuple[int, Term]]) -> dict[int, SparseGradient]:
     for key, term in terms:
         gradients.setdefault(key, SparseGradient._of(None, []))._terms.append(term)
     return gradients
-
-
-def routed(connection: Connection, incarnation: int, ids: Ints, values: Floats) -> Term:
-    """Raw flat ids and their rows, summed by id and sorted by shard, without a fence."""
-    tables = table_set(connection, [incarnation])
-    routes = route(tables, ids)
-    sums = np.zeros((len(routes.ids), *tables.specs[0].value_shape), np.float32)
-    Blocks([sums], routes.counts, tables.widths).add(
-        routes.where, values.reshape(len(ids), tables.specs[0]._width)
-    )
-    return Term(routes.ids, sums, routes.counts[:, 0], np.zeros(tables.shards, np.int64))
 
 
 def _check_shape(name: str, expected: Sequence[int], got: Sequence[int]) -> None:

@@ -1,15 +1,30 @@
-"""Gradients from before a scaling, sorted for another number of shards."""
+"""Sorting gradients by shard where no lookup has: those of raw ids, and those from before a scaling."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from embedps._calls.blocks import Blocks
 from embedps._calls.gradient import Term
-from embedps._calls.table_set import TableSet
+from embedps._calls.routing import route
+from embedps._calls.table_set import TableSet, table_set
+from embedps._core.jit import Floats, Ints
 from embedps._core.placement import Placement
+from embedps._transport.connection import Connection
 from embedps._transport.shard_call import ShardCall
 from embedps._wire.layout import split
 from embedps._wire.precision import widen
+
+
+def routed(connection: Connection, incarnation: int, ids: Ints, values: Floats) -> Term:
+    """Raw flat ids and their rows, summed by id and sorted by shard, without a fence."""
+    tables = table_set(connection, [incarnation])
+    routes = route(tables, ids)
+    sums = np.zeros((len(routes.ids), *tables.specs[0].value_shape), np.float32)
+    Blocks([sums], routes.counts, tables.widths).add(
+        routes.where, values.reshape(len(ids), tables.specs[0]._width)
+    )
+    return Term(routes.ids, sums, routes.counts[:, 0], np.zeros(tables.shards, np.int64))
 
 
 def unapplied_terms(tables: TableSet, calls: Sequence[ShardCall]) -> list[Term]:
