@@ -85,11 +85,11 @@ def fetch(
         reinit = _route_reinit(tables, features) if train else None
     except InvalidArgument as refusal:
         return refuse_unless_outdated(connection, tables, refusal, again)
-    untrained = routes.graded
+    to_train = routes.graded
     if trained is not None:
-        routes, untrained = routes.deferring(trained.covers(tables, routes))
+        routes, to_train = routes.deferring(trained.covers(tables, routes))
         reinit = reinit and reinit.only(~trained.covers(tables, reinit))
-    training = untrained * (tables.trainable & train)
+    training = to_train * (tables.trainable & train)
     if error := over_capacity(tables, "lookup", training):
         return refuse_unless_outdated(connection, tables, error, again)
     calls = _calls(connection, tables, routes, training, reinit, deadline, what)
@@ -240,13 +240,13 @@ def _calls(
         connection.settings.wire_dtype,
     )
     value_bytes, lengths_bytes = ROW_DTYPES[row_dtype].itemsize, 4 * len(tables.specs) + 16
-    calls, trained = [], training.tolist()
+    calls, training_of = [], training.tolist()
     for shard in shards_with(map(max, counts, fresh)):
         # Each id that trains may evict one.
-        evictions = sum(trained[shard])
+        evictions = sum(training_of[shard])
         reply_bytes = value_bytes * values[shard] + lengths_bytes + 8 * evictions
         call = requests.to(shard, reply_bytes, changes=evictions + fresh[shard] > 0)
-        call.request.training.extend(trained[shard])
+        call.request.training.extend(training_of[shard])
         call.request.row_dtype = row_dtype
         calls.append(call)
     return calls

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from embedps._core.clock import Clock
 from embedps._transport.runtime import Runtime
 
 T = TypeVar("T")
@@ -17,12 +16,12 @@ class _Waiting:
 
 
 class Watch:
-    def __init__(self, runtime: Runtime, relocate: Callable[[], None]) -> None:
-        self._clock, self._relocate = runtime.clock, weakref.WeakMethod(relocate)
+    def __init__(self, runtime: Runtime, look: Callable[[], None]) -> None:
+        self._clock, self._weak_look = runtime.clock, weakref.WeakMethod(look)
         # When each call began.
         self._waiting: dict[weakref.ref[_Waiting], float] = {}
         self._is_closed = False
-        runtime.threads.start_watcher(lambda: self._work(runtime.clock))
+        runtime.threads.start_watcher(self._work)
 
     def over(self, work: Callable[..., T], *arguments: Any) -> T:
         waiting = _Waiting()
@@ -33,19 +32,19 @@ class Watch:
         finally:
             self._waiting.pop(key, None)
 
-    def _work(self, clock: Clock) -> None:
-        while not self._is_closed and self._relocate() is not None:
-            clock.sleep(_LOOK_SECONDS)
+    def _work(self) -> None:
+        while not self._is_closed and self._weak_look() is not None:
+            self._clock.sleep(_LOOK_SECONDS)
             for key in self._waiting.copy():
                 if key() is None:
                     self._waiting.pop(key, None)
-            now = clock.monotonic()
+            now = self._clock.monotonic()
             if now - min(self._waiting.copy().values(), default=now) >= _LOOK_SECONDS:
                 self._look()
 
     def _look(self) -> None:
-        if (relocate := self._relocate()) is not None and not self._is_closed:
-            relocate()
+        if (look := self._weak_look()) is not None and not self._is_closed:
+            look()
 
     def close(self) -> None:
         self._is_closed = True
