@@ -42,6 +42,11 @@ def flag(value: object, what: str) -> bool:
     return bool(value)
 
 
+def dtype_name(dtype: object) -> str:
+    """Of a NumPy type, a torch dtype or a name."""
+    return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype).removeprefix("torch.")
+
+
 def checked_name(name: object, what: str) -> str:
     """Table and checkpoint names. The rule keeps one from leaving its folder or rewriting a log line."""
     if (

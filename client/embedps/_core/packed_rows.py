@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embedps._core.checks import dtype_name
 from embedps._core.errors import InvalidArgument
 
 DTYPES = ("float32", "float16", "int8")
@@ -15,7 +16,7 @@ _LEVELS = 255
 
 
 def checked_dtype(dtype: Any, what: str) -> str:
-    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     if name not in DTYPES:
         raise InvalidArgument(f"{what}: dtype: expected one of {DTYPES}, got {name:.80}")
     return name

@@ -7,12 +7,11 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import xxhash
 from google.protobuf.message import Message
 
 from embedps import init, optim
-from embedps._core.checks import INT64_MAX, checked_name, flag, real_number, whole_number
+from embedps._core.checks import INT64_MAX, checked_name, dtype_name, flag, real_number, whole_number
 from embedps._core.errors import Error, InvalidArgument
 from embedps._core.limits import MAX_ROW_AXES, MAX_ROW_WIDTH
 from embedps._core.messages import copied
@@ -72,8 +71,8 @@ class TableSpec:
             "optimizer": checked_optimizer(self.optimizer, what),
             "initializer": checked_initializer(self.initializer, what),
             "seed": whole_number(self.seed, f"{what}: seed", -(2**63), 2**64 - 1) % 2**64,
-            "key_dtype": _dtype_name(self.key_dtype, ("int64", "int32"), f"{what}: key_dtype"),
-            "value_dtype": _dtype_name(self.value_dtype, tuple(LARGEST_VALUES), f"{what}: value_dtype"),
+            "key_dtype": _checked_dtype(self.key_dtype, ("int64", "int32"), f"{what}: key_dtype"),
+            "value_dtype": _checked_dtype(self.value_dtype, tuple(LARGEST_VALUES), f"{what}: value_dtype"),
             "admit_after": whole_number(self.admit_after, f"{what}: admit_after", 1),
             "trainable": flag(self.trainable, f"{what}: trainable"),
             "ttl": _checked_ttl(self.ttl, f"{what}: ttl"),
@@ -166,8 +165,8 @@ def _checked_ttl(ttl: Any, what: str) -> float | None:
     return seconds or None
 
 
-def _dtype_name(dtype: Any, allowed: tuple[str, ...], what: str) -> str:
-    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype).removeprefix("torch.")
+def _checked_dtype(dtype: Any, allowed: tuple[str, ...], what: str) -> str:
+    name = dtype_name(dtype)
     if name not in allowed:
         raise InvalidArgument(f"{what}: expected {' or '.join(allowed)}, got {name:.80}")
     return name

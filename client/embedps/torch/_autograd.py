@@ -22,6 +22,7 @@ from embedps._core.jit import Floats
 from embedps.torch._anchors import from_lookup
 
 Recorder = Callable[[Sequence[SparseGradient]], None]
+SECOND_BACKWARD = "Trying to backward through a lookup a second time; pass retain_graph=True the first time"
 
 
 @dataclasses.dataclass
@@ -96,9 +97,7 @@ class _Embeddings(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         fetched = ctx.tape.fetched
         if fetched is None:
-            raise RuntimeError(
-                "Trying to backward through a lookup a second time; pass retain_graph=True the first time"
-            )
+            raise RuntimeError(SECOND_BACKWARD)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.tape.fetched = None
         arrays: list[Floats | None] = [None if each is None else each.numpy(force=True) for each in gradients]

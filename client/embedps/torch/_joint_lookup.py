@@ -17,6 +17,7 @@ from embedps._calls.fetch import FeatureQuery
 from embedps._calls.gradient import SparseGradient
 from embedps._transport import put_off
 from embedps.torch._anchors import accumulates, from_lookup
+from embedps.torch._autograd import SECOND_BACKWARD
 from embedps.torch._base import TableModule, admits
 from embedps.torch._inputs import Input
 from embedps.torch._placeholder import Cell, Form, Placeholder
@@ -156,9 +157,7 @@ class _Joint(torch.autograd.Function):
             tape.resolve()
         outputs, gradients, tape.gradients = tape.outputs, tape.gradients, {}
         if outputs is None:
-            raise RuntimeError(
-                "Trying to backward through a lookup a second time; pass retain_graph=True the first time"
-            )
+            raise RuntimeError(SECOND_BACKWARD)
         keep = torch._C._autograd._get_current_graph_task_keep_graph()
         tape.outputs = outputs if keep else None
         if used := [number for number in gradients if outputs[number].requires_grad]:

@@ -20,7 +20,7 @@ from embedps._calls.fetch import Fetched
 from embedps._calls.gradient import SparseGradient, Term
 from embedps._core.jit import Floats, Slots
 from embedps.torch._anchors import from_lookup
-from embedps.torch._autograd import Recorder
+from embedps.torch._autograd import SECOND_BACKWARD, Recorder
 from embedps.torch._staging import Group, Staged, host_buffer
 
 
@@ -109,9 +109,7 @@ class _Rows(torch.autograd.Function):
         tape: _Tape = ctx.tape
         fetched, places = tape.fetched, tape.places
         if fetched is None:
-            raise RuntimeError(
-                "Trying to backward through a lookup a second time; pass retain_graph=True the first time"
-            )
+            raise RuntimeError(SECOND_BACKWARD)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             tape.fetched, tape.places = None, []
         if given := {table: each for table, each in enumerate(gradients) if each is not None}:

@@ -124,7 +124,11 @@ def _accelerator_of(group: Any, model_device: torch.device) -> torch.device | No
     return torch.accelerator.current_accelerator() if model_device.type == "cpu" else model_device
 
 
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def ranks_of(group: Any, tables: Sequence[Table], model_device: torch.device) -> Ranks | None:
     """None for a process that trains alone."""
-    together = dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
+    together = has_ranks() and dist.get_world_size(group) > 1
     return Ranks(group, tables, model_device) if together else None

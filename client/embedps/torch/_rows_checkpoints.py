@@ -14,14 +14,11 @@ from torch import nn
 from embedps._api.client import Client
 from embedps._core.errors import Error, InvalidArgument, NotFound
 from embedps.torch._base import table_modules
+from embedps.torch._ranks import has_ranks
 
 # In a saved file: {"checkpoints": {name: its tables' names}, "model": the model's state dict}
 KEY = "embedps"
 _NAME = re.compile(rb"rows-of-a-file-[0-9a-f]{24}")
-
-
-def has_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 class RowsCheckpoints:

@@ -11,7 +11,8 @@ from torch import nn
 
 from embedps._core.errors import InvalidArgument
 from embedps._core.files import drafted
-from embedps.torch._rows_checkpoints import KEY, RowsCheckpoints, has_ranks, named_in
+from embedps.torch._ranks import has_ranks
+from embedps.torch._rows_checkpoints import KEY, RowsCheckpoints, named_in
 
 _Path = str | os.PathLike[str]
 
