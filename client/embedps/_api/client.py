@@ -178,6 +178,7 @@ class Client:
         return self._connection.change("CreateTable", request, finish)
 
     def table(self, name: str) -> Table:
+        """A handle on a table that exists. Raises `NotFound` otherwise."""
         request = messages.GetTableRequest(name=table_name(name), cluster=self._connection.cluster or 0)
         return self._connection.ask("GetTable", request, finish=self._handle)
 
@@ -227,7 +228,8 @@ class Client:
     def scale(self, shards: int | None = None, replicas: int | None = None) -> ScaleResult:
         """Change the number of shards, of each shard's replicas, or both, while calls go on.
 
-        It returns when that is done. Ctrl-C ends only the wait: see `cancel_scaling`.
+        New shards drop the rows for which their share of a table's `capacity` has no room, and the result
+        counts those. It returns when all is done. Ctrl-C ends only the wait: see `cancel_scaling`.
         """
         return scale(self._connection, shards, replicas)
 
@@ -264,13 +266,14 @@ class Client:
         return restore(self._connection, self.tables, name, table_names(tables), as_name)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """Those in the cluster's checkpoint folder, oldest first."""
         request = messages.ListCheckpointsRequest()
         return self._connection.ask(
             "ListCheckpoints", request, finish=lambda reply: list(map(checkpoint_from, reply.checkpoints))
         )
 
     def delete_checkpoint(self, name: str) -> None:
+        """Remove it from the cluster's checkpoint folder. The tables stay as they are."""
         request = messages.DeleteCheckpointRequest(name=checked_name(name, "checkpoint"))
         self._connection.change("DeleteCheckpoint", request, lambda _: None)
 
@@ -287,5 +290,5 @@ class Client:
         self._connection.change("ScheduleCheckpoints", request, lambda _: None)
 
     def checkpoint_schedule(self) -> CheckpointSchedule | None:
-        """None while it is off."""
+        """What `schedule_checkpoints` set, and how its last try went. None while it is off."""
         return self._connection.ask("GetCluster", GET_CLUSTER, finish=schedule_from)

@@ -71,6 +71,8 @@ class ShardStatus:
 
 @dataclass(frozen=True)
 class CoordinatorStatus:
+    """The one in charge, and its `standbys` by address. If it is not `healthy`, `problem` says why."""
+
     address: str
     healthy: bool
     problem: str = ""

@@ -277,6 +277,7 @@ class Table:
         update(self._connection, self._key, rows, flag(replace, "replace"))
 
     def stats(self) -> TableStats:
+        """Rows, bytes and counters as the shards have them now: summed, and in `.shards` for each."""
         return table_stats(self._connection, self._key)
 
     def hottest(self, k: int) -> Ints:
