@@ -15,9 +15,9 @@ from embedps._calls.merging import merged
 from embedps._calls.rerouting import rerouted
 from embedps._export import update
 from tests.support.clients import TRANSPORTS
+from tests.support.skipping import TIMEOUT, SkippingClock, simulated_client
 from tests.support.sums import DIM, IDS, add, sums, sums_table
 from tests.support.waiting import wait_until
-from tests.wire.skipping import TIMEOUT, SkippingClock, simulated_client
 
 
 @pytest.fixture

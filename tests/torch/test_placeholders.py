@@ -148,6 +148,11 @@ def test_outputs_and_rows_equal_torchs(twins, use):
     assert_same_weights(ours, theirs)
 
 
+def test_equal_numbers_of_other_types_give_torchs_dtypes(twins):
+    ours, theirs = ([(model[0](IDS).to(torch.int64) * two).dtype for two in (2, 2.0)] for model in twins)
+    assert ours == theirs == [torch.int64, torch.float32]
+
+
 def saved_and_loaded(tensor):
     torch.save(tensor, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))

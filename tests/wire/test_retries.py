@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import embedps
-from tests.wire.skipping import SkippingClock, simulated_client
+from tests.support.skipping import SkippingClock, simulated_client
 
 # They reach both shards, in another order than their own.
 IDS = np.arange(20)

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import embedps
+from tests.support.skipping import TIMEOUT, SkippingClock, simulated_client
 from tests.support.sums import IDS, add, sums, sums_table
-from tests.wire.skipping import TIMEOUT, SkippingClock, simulated_client
 
 
 def test_a_whole_timeout_passes_without_a_wait_in_one_thread(servers):

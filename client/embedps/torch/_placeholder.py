@@ -166,7 +166,7 @@ def _defer(func: Any, args: Any, kwargs: Any) -> "Placeholder | None":
     # Other operands may change in place before this runs.
     args = _mapped(lambda each: each.clone() if isinstance(each, Tensor) and not _waits(each) else each, args)
     options = tuple((key, value) for key, value in kwargs.items() if key not in ("device", "pin_memory"))
-    form = _form_of(func, tuple(map(_described, args)), options)
+    form = _form_of(func, tuple(map(_described, args)), options, tuple(map(type, args)))
     source.later(cell := Cell(source), partial(_run, func, _mapped(_cell_of, args), kwargs))
     return Placeholder(cell, form, device)
 
@@ -182,7 +182,9 @@ def _described(given: Any) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _form_of(func: Any, args: Any, options: Any) -> Form:
+def _form_of(func: Any, args: Any, options: Any, _types: tuple[type, ...]) -> Form:
+    """Without `_types`, the cache would take 2 for 2.0, which promotes integers."""
+
     def on_meta(given: Any) -> Any:
         if type(given) is Form:
             return torch.empty_strided(given.shape, given.strides or (), dtype=given.dtype, device="meta")
