@@ -25,10 +25,12 @@ from embedps_server.cli.commands.demo import demo
 from embedps_server.cli.commands.node import join, up
 from embedps_server.cli.commands.restart import restart
 from embedps_server.cli.commands.table import manage
+from embedps_server.cli.groups import WholeSummaries
 from embedps_server.cli.output import printer
 
 app = typer.Typer(
     name="psctl",
+    cls=WholeSummaries,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

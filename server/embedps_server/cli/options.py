@@ -66,8 +66,9 @@ def parse_size(text: str) -> int:
     raise typer.BadParameter(f"expected a size such as 512MiB or 8GiB, got {text!r}")
 
 
-EVICTION_HELP = "A full shard evicts the least recently used row, or the least often used."
+EVICTION_HELP = "Which row a full shard evicts: the least recently used (lru), or the least often (lfu)."
 Eviction = Annotated[Literal["lru", "lfu"], typer.Option(help=EVICTION_HELP)]
 ValueDtype = Annotated[
-    Literal["float32", "bfloat16", "float16"], typer.Option(help="How shards keep values.")
+    Literal["float32", "bfloat16", "float16"],
+    typer.Option(help="The precision in which shards store values."),
 ]

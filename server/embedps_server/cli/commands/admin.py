@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from embedps._core.errors import DataLoss, InvalidArgument, Unavailable
+from embedps_server.cli.groups import command_group
 from embedps_server.cli.options import Yes
 from embedps_server.cli.output import printer
 from embedps_server.cli.output.problems import IN_STEP
@@ -15,13 +16,13 @@ from embedps_server.launch import logs as log_files
 from embedps_server.launch.ray_node import keep_ray_quiet
 from embedps_server.machine import addresses
 
-shard_app = typer.Typer(help="Act on one shard.", no_args_is_help=True)
+shard_app = command_group("Restart one replica of a shard, or make it the primary.")
 
 # Stopping and restarting take as long as a snapshot does.
 Wait = Annotated[
     float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for snapshots and recovery.")
 ]
-Index = Annotated[int, typer.Argument(min=0, max=2**31, metavar="INDEX", help="The shard, from 0.")]
+Index = Annotated[int, typer.Argument(min=0, max=2**31, metavar="INDEX", help="The shard's number, from 0.")]
 
 
 def _end_processes(target: Target, method: str, request: Any, wait: float, yes: bool) -> Any:
@@ -48,11 +49,12 @@ def down(
         str | None,
         typer.Option(
             metavar="HOST:PORT",
-            help="Go through this Ray cluster, from one of its nodes: it needs no coordinator.",
+            help="Stop a cluster that was started with this option, even if its coordinator is lost. "
+            "Run it on a node of that Ray cluster.",
         ),
     ] = None,
 ) -> None:
-    """Stop this cluster, on all its nodes, and keep its data."""
+    """Stop the cluster, on all its nodes, and keep its data."""
     if ray_address:
         _down_through_ray(ray_address, addresses.split_address(target.coordinators[0])[1], wait, yes)
     else:
@@ -122,7 +124,8 @@ def restart(
     wait: Wait = 600,
     yes: Yes = False,
     replica: Annotated[
-        int | None, typer.Option(min=0, max=2**31, metavar="R", help="Which replica. Default: the primary.")
+        int | None,
+        typer.Option(min=0, max=2**31, metavar="R", help="Which replica, from 0. Default: the primary."),
     ] = None,
 ) -> None:
     """Restart a shard's process, and wait until it serves again. Clients retry meanwhile."""
@@ -162,7 +165,9 @@ def promote(
     index: Index,
     replica: Annotated[
         int | None,
-        typer.Option(min=0, max=2**31, metavar="R", help="Which. Default: the one with the latest records."),
+        typer.Option(
+            min=0, max=2**31, metavar="R", help="Which replica, from 0. Default: the most up to date."
+        ),
     ] = None,
     yes: Yes = False,
 ) -> None:

@@ -96,16 +96,19 @@ def bench(
     batch: Annotated[int, typer.Option(min=1, metavar="N", help="Samples in a step.")] = 4096,
     features: Annotated[int, typer.Option(min=1, metavar="N", help="Ids in a sample.")] = 26,
     dim: Annotated[int, typer.Option(min=1, metavar="WIDTH", help="Numbers in a row.")] = 32,
-    capacity: Annotated[int, typer.Option(min=1, metavar="ROWS", help="Of the scratch table.")] = 1_000_000,
+    capacity: Annotated[
+        int, typer.Option(min=1, metavar="ROWS", help="The most rows that the scratch table holds.")
+    ] = 1_000_000,
     transport: Annotated[
-        Literal["auto", "socket", "grpc"], typer.Option(help="auto takes the fastest way to each shard.")
+        Literal["auto", "socket", "grpc"],
+        typer.Option(help="How rows travel. auto takes the fastest way to each shard."),
     ] = "auto",
     wire_dtype: Annotated[
         Literal["float32", "bfloat16", "float16"], typer.Option(help="The precision of rows in transit.")
     ] = "float32",
     as_json: AsJson = False,
 ) -> None:
-    """Time training steps from here, on a scratch table that is dropped afterwards."""
+    """Time training steps from this machine. They use a scratch table, which is dropped afterwards."""
     from embedps._core.limits import check_call_size
     from embedps_server.cli.output.table_report import report
 

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from embedps_server.cli.groups import command_group
 from embedps_server.cli.output import display, printer
 from embedps_server.cli.target import Target, with_target
 
-app = typer.Typer(help="Act on the list of tables and primaries.", no_args_is_help=True)
+app = command_group("Repair the catalog: the cluster's list of tables and primaries.")
 
 
 @app.command()
@@ -15,7 +16,10 @@ app = typer.Typer(help="Act on the list of tables and primaries.", no_args_is_he
 def rebuild(
     target: Target,
     accept_loss: Annotated[
-        bool, typer.Option("--accept-loss", help="Go on from shards that a scaling may have replaced.")
+        bool,
+        typer.Option(
+            "--accept-loss", help="Use shards that a scaling has replaced, and lose what changed since."
+        ),
     ] = False,
 ) -> None:
     """Write a lost catalog again, from the shards. Every replica must be up."""

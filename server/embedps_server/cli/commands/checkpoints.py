@@ -9,6 +9,7 @@ import typer
 
 from embedps._core.errors import DataLoss, InvalidArgument, NotFound
 from embedps_server.cli.commands.table.rules import parse_seconds
+from embedps_server.cli.groups import command_group
 from embedps_server.cli.options import AsJson, Yes
 from embedps_server.cli.output import display, printer, schedule_report
 from embedps_server.cli.target import Target, with_target
@@ -16,7 +17,7 @@ from embedps_server.cli.target import Target, with_target
 if TYPE_CHECKING:
     import embedps
 
-app = typer.Typer(help="Save and restore tables, with their optimizer state.", no_args_is_help=True)
+app = command_group("Save and restore tables, with their optimizer state.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The checkpoint's name.")]
 Tables = Annotated[
@@ -53,10 +54,11 @@ def create(
     name: Name,
     tables: Tables = None,
     metadata: Annotated[
-        str, typer.Option(metavar="JSON", help="An object to keep with it, such as '{\"step\": 100}'.")
+        str, typer.Option(metavar="JSON", help="A JSON object to keep with it, such as '{\"step\": 100}'.")
     ] = "{}",
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace one of this name, once the new one is complete.")
+        bool,
+        typer.Option("--overwrite", help="Replace a checkpoint of this name, once the new one is complete."),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -116,11 +118,13 @@ def restore(
     as_name: Annotated[
         str | None,
         typer.Option(
-            "--as", metavar="NEW", help="Create the one --table under this name, beside the original."
+            "--as",
+            metavar="NEW",
+            help="Restore a single --table under this name, and leave the original alone.",
         ),
     ] = None,
 ) -> None:
-    """Verify a checkpoint, then replace or create its tables, on any number of shards."""
+    """Replace or create tables from a checkpoint. It is verified first, and fits any number of shards."""
     if as_name is not None and len(tables or ()) != 1:
         raise InvalidArgument("--as needs exactly one --table")
     with target.connect(transport="grpc") as client:
@@ -166,9 +170,12 @@ def schedule(
         str | None, typer.Option(metavar="TIME", help="How often to save all tables, such as 15m, 1h or 1d.")
     ] = None,
     keep: Annotated[
-        int | None, typer.Option(metavar="N", help="How many of them stay. Default: as before, at first 24.")
+        int | None,
+        typer.Option(
+            metavar="N", help="How many scheduled checkpoints to keep. Default: as before, at first 24."
+        ),
     ] = None,
-    off: Annotated[bool, typer.Option("--off", help="Write no more. Those that exist stay.")] = False,
+    off: Annotated[bool, typer.Option("--off", help="End the schedule. Its checkpoints stay.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Have the cluster write checkpoints by itself. Without options, show how that is going."""

@@ -39,7 +39,7 @@ def demo(
         ),
     ] = None,
     seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Decides everything that is random.")
+        int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="The seed for all that is random.")
     ] = 0,
     wire_dtype: Annotated[
         Literal["float32", "bfloat16", "float16"], typer.Option(help="The precision of rows in transit.")
@@ -48,7 +48,7 @@ def demo(
     value_dtype: ValueDtype = "float32",
     as_json: AsJson = False,
 ) -> None:
-    """Train a recommender on a temporary local cluster, and report its error on held-out ratings."""
+    """Train a recommender on a temporary local cluster. It reports the error on held-out ratings."""
     import numpy as np
     from rich.progress import Progress
 

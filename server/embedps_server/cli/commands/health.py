@@ -15,17 +15,20 @@ from embedps_server.machine.addresses import LOOPBACK, split_address
 def health(
     context: typer.Context,
     address: Annotated[
-        str, typer.Option(envvar="EMBEDPS_ADDRESS", metavar="HOST:PORT", help="A coordinator or a shard.")
+        str,
+        typer.Option(envvar="EMBEDPS_ADDRESS", metavar="HOST:PORT", help="The coordinator or shard to ask."),
     ] = f"{LOOPBACK}:{DEFAULT_PORT}",
     ca_file: CaFile = None,
     timeout: Timeout = 5.0,
     as_json: AsJson = False,
     http_port: Annotated[
         str | None,
-        typer.Option(metavar="[HOST:]PORT", help="Instead, ask a node about all its processes."),
+        typer.Option(
+            metavar="[HOST:]PORT", help="Instead, ask the node that serves this port about all its processes."
+        ),
     ] = None,
 ) -> None:
-    """Ask one process for its standard gRPC health. Needs no token."""
+    """Check that one process, or one node, serves. It needs no token, and exits with 3 if not."""
     if http_port:
         # Their variables may be set for a whole container.
         sources = {getattr(context.get_parameter_source(name), "name", "") for name in ("address", "ca_file")}

@@ -61,19 +61,23 @@ def logs(
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SOURCE]...", help="node, coordinator, shard-0, shard-0-replica-1... Default: all."
+            metavar="SOURCE",
+            help="Whose logs: node, coordinator, or a name like shard-0 or shard-0-replica-1. Default: all.",
         ),
     ] = None,
     lines: Annotated[
-        int, typer.Option("--lines", "-n", min=0, max=10_000, help="Lines from each source.")
+        int,
+        typer.Option(
+            "--lines", "-n", min=0, max=10_000, metavar="N", help="How many of each log's last lines."
+        ),
     ] = 50,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")] = False,
     data_dir: Annotated[
-        Path | None, typer.Option(help="Read this node's files; the cluster need not be running.")
+        Path | None, typer.Option(help="Read the logs in this data folder. The cluster need not be running.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print what the cluster's processes logged, including what restarted and why."""
+    """Print the logs of the cluster's processes. They say what restarted, and why."""
     names = sources or []
     for records in _from_disk(data_dir, names, lines) if data_dir else _from_cluster(target, names, lines):
         print_records(records, as_json)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from embedps._core.errors import DataLoss, Error, Unavailable
+from embedps_server.cli.groups import command_group
 from embedps_server.cli.options import AsJson, Yes
 from embedps_server.cli.output import display, printer
 from embedps_server.cli.target import Target, with_target
@@ -14,9 +15,9 @@ from embedps_server.cli.target import Target, with_target
 if TYPE_CHECKING:
     from embedps.v1.admin_pb2 import NodeList
 
-app = typer.Typer(help="List, drain and remove the cluster's nodes.", no_args_is_help=True)
+app = command_group("List, drain and remove the cluster's nodes.")
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="As psctl node list shows it.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The node's name, as psctl node list shows it.")]
 Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for each move.")]
 
 _POLL_SECONDS = 0.2

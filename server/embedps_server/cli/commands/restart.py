@@ -180,7 +180,7 @@ def _check_may_begin(target: Target) -> "Cluster":
 
 @with_target
 def restart(target: Target, wait: Wait = 600) -> None:
-    """Restart every shard and coordinator in turn, handing each primary over first."""
+    """Restart every shard and coordinator in turn. A backup takes over from each primary first."""
     cluster = _check_may_begin(target)
     rollout = _Rollout(target, cluster, wait)
     rollout.check_coordinators_answer()

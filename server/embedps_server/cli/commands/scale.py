@@ -60,10 +60,12 @@ def _scale(client: "embedps.Client", shards: int | None, replicas: int | None) -
 def scale(
     target: Target,
     shards: Annotated[int | None, typer.Option(metavar="N", help="How many shards to have.")] = None,
-    replicas: Annotated[int | None, typer.Option(metavar="N", help="How many replicas of each.")] = None,
+    replicas: Annotated[
+        int | None, typer.Option(metavar="N", help="How many replicas of each shard to have.")
+    ] = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="Give up the scaling that is under way.")] = False,
     wait: Annotated[
-        float, typer.Option(min=1, metavar="SECONDS", help="The longest to wait without progress.")
+        float, typer.Option(min=1, metavar="SECONDS", help="How long to wait while nothing advances.")
     ] = 120,
     as_json: AsJson = False,
 ) -> None:

@@ -145,7 +145,7 @@ def top(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Watch rates, latency, hit ratio, fill and skew, until Ctrl-C. --json prints a line per frame."""
+    """Watch rates, latency, hit ratio and fill. It runs until Ctrl-C; --json prints a line per frame."""
     from rich.live import Live
 
     console, history = printer.console(), collections.deque[Frame](maxlen=_HISTORY)

@@ -14,14 +14,14 @@ from embedps_server.cli.target import Target, with_target
 def verify(
     target: Target,
     wait: Annotated[
-        float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for the digests.")
+        float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for the replicas to answer.")
     ] = 600,
     as_json: AsJson = False,
 ) -> None:
-    """Compare each shard's replicas while it trains. Exits with 8 if one differs."""
+    """Check that each shard's replicas are equal. Training goes on. Exits with 8 if one differs."""
     # Within --timeout, so that a frozen coordinator does not hold us for all of --wait.
     target.connect(transport="grpc").close()
-    with replace(target, timeout=wait).connect(transport="grpc") as client, display.progress("verifying"):
+    with replace(target, timeout=wait).connect(transport="grpc") as client, display.progress("Verifying"):
         digests = client.verify()
     if as_json:
         printer.print_json(list(map(asdict, digests)))

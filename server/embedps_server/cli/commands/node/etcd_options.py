@@ -17,11 +17,11 @@ EtcdCert = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="A PEM certificate to present to etcd.")
 ]
 EtcdKey = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="That certificate's PEM key.")
+    Path | None, typer.Option(exists=True, dir_okay=False, help="The PEM key of the certificate for etcd.")
 ]
 EtcdUser = Annotated[str | None, typer.Option(metavar="NAME", help="The user to log in to etcd as.")]
 EtcdPasswordFile = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="A file with that user's password.")
+    Path | None, typer.Option(exists=True, dir_okay=False, help="A file with the etcd user's password.")
 ]
 
 

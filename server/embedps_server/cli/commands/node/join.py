@@ -48,20 +48,26 @@ def join(
         str,
         typer.Argument(
             metavar="HEAD[:PORT]",
-            help="The machine that ran psctl up --nodes, and its --join-port. "
+            help="The head, which is the machine that ran psctl up --nodes, and its join port. "
             "With the catalog in etcd, any nodes of the cluster, with commas between.",
         ),
     ],
     data_dir: DataDir = Path("embedps-data"),
     host: Annotated[
-        str | None, typer.Option(help="The address to listen on. Default: the one on the route to the head.")
+        str | None,
+        typer.Option(
+            "--host",
+            metavar="HOST",
+            help="The address to listen on. Default: the one on the route to the head.",
+        ),
     ] = None,
     advertise: Advertise = None,
     published_on_loopback: Annotated[
         bool,
         typer.Option(
             "--published-on-loopback",
-            help="Send clients that reach the coordinator at 127.0.0.1 to this node's ports there too.",
+            help="This node's ports are also published at 127.0.0.1, as by Docker. "
+            "Clients that reach the coordinator there are sent to them.",
         ),
     ] = False,
     detach: Detach = False,
@@ -90,7 +96,7 @@ def join(
     etcd_user: EtcdUser = None,
     etcd_password_file: EtcdPasswordFile = None,
 ) -> None:
-    """Add this machine to a cluster as a node. It waits for the head, and serves on while that is away."""
+    """Add this machine to a cluster as a node. It waits for the head, and goes on serving without it."""
     heads = [
         addresses.join_address(*addresses.split_address(each, DEFAULT_JOIN_PORT)) for each in split_list(head)
     ]

@@ -18,13 +18,15 @@ DEFAULT_JOIN_PORT = 7779
 DataDir = Annotated[
     Path,
     typer.Option(
-        envvar="EMBEDPS_DATA_DIR", file_okay=False, help="Where this node keeps its tables and logs."
+        envvar="EMBEDPS_DATA_DIR",
+        file_okay=False,
+        help="The folder in which this node keeps its tables and logs.",
     ),
 ]
 Advertise = Annotated[
     str | None, typer.Option(metavar="HOST", help="The name or address by which others reach this node.")
 ]
-Detach = Annotated[bool, typer.Option("--detach", "-d", help="Go on in the background.")]
+Detach = Annotated[bool, typer.Option("--detach", "-d", help="Run in the background.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow listening beyond loopback with no token.")]
 JoinTokenFile = Annotated[
     Path | None,
@@ -37,7 +39,12 @@ JoinTokenFile = Annotated[
 ]
 HttpPort = Annotated[
     int | None,
-    typer.Option(min=1, max=65535, help="Serve /live, /ready and /metrics for all of this node's processes."),
+    typer.Option(
+        min=1,
+        max=65535,
+        metavar="PORT",
+        help="Serve /live, /ready and /metrics on this port, for all of this node's processes.",
+    ),
 ]
 TlsCert = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="This node's PEM certificate. Turns TLS on.")
@@ -46,7 +53,9 @@ TlsKey = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="
 TlsCa = Annotated[
     Path | None,
     typer.Option(
-        exists=True, dir_okay=False, help="What to verify other nodes against. Default: --tls-cert."
+        exists=True,
+        dir_okay=False,
+        help="PEM certificates to verify other nodes against. Default: this node's own.",
     ),
 ]
 MemoryBudget = Annotated[

@@ -56,25 +56,44 @@ _ALMOST_A_URI = re.compile(r"\w+:(?!//)|\w+//")
 def up(
     shards: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_SHARDS, help="How many shards. Default: as many as last time, or 2."),
+        typer.Option(
+            min=1, max=MAX_SHARDS, metavar="N", help="How many shards. Default: as many as last time, or 2."
+        ),
     ] = None,
     host: Annotated[
-        str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")
+        str, typer.Option("--host", metavar="HOST", help="The address to listen on; 0.0.0.0 for all.")
     ] = addresses.LOOPBACK,
     port: Annotated[
-        int, typer.Option(min=1, max=65535, help="The coordinator's port. The replicas have the next ones.")
+        int,
+        typer.Option(
+            "--port",
+            min=1,
+            max=65535,
+            metavar="PORT",
+            help="The coordinator's port. The replicas have the next ones.",
+        ),
     ] = DEFAULT_PORT,
     data_dir: DataDir = Path("embedps-data"),
     checkpoint_dir: Annotated[
         str | None,
         typer.Option(
-            metavar="PATH|URI", help="A place that all nodes share. Default: inside the data folder."
+            metavar="PATH|URI",
+            help="Where checkpoints go. All nodes must share it. Default: inside the data folder.",
         ),
     ] = None,
-    durability: Annotated[Durability, typer.Option(help="What an acknowledged call survives.")] = "journal",
+    durability: Annotated[
+        Durability,
+        typer.Option(
+            help="What an acknowledged change survives: a killed process (journal), "
+            "a power cut too (fsync), or neither (none)."
+        ),
+    ] = "journal",
     detach: Detach = False,
     nodes: Annotated[
-        int, typer.Option(min=0, help="Wait for this many nodes (see psctl join) and put the shards on them.")
+        int,
+        typer.Option(
+            min=0, metavar="N", help="Wait for this many nodes to run psctl join, and put the shards on them."
+        ),
     ] = 0,
     advertise: Advertise = None,
     join_port: Annotated[
@@ -84,23 +103,33 @@ def up(
             "--ray-port",
             min=1,
             max=65535,
+            metavar="PORT",
             help=f"The port that nodes join. Default: {DEFAULT_JOIN_PORT}.",
         ),
     ] = None,
     ray_address: Annotated[
         str | None,
         typer.Option(
-            metavar="HOST:PORT", help="Deploy onto this Ray cluster, from one of its nodes, and return."
+            metavar="HOST:PORT",
+            help="Deploy onto this existing Ray cluster, and return. Run it on one of its nodes.",
         ),
     ] = None,
     metrics_port: Annotated[
         int | None,
-        typer.Option(min=1, max=65535, help="Serve Prometheus metrics here, and on the next ports."),
+        typer.Option(
+            min=1,
+            max=65535,
+            metavar="PORT",
+            help="Serve Prometheus metrics on this port. The replicas have the next ones.",
+        ),
     ] = None,
     socket_port: Annotated[
         int | None,
         typer.Option(
-            min=1, max=65535, help="Replicas take plain sockets on the ports after this. Default: any."
+            min=1,
+            max=65535,
+            metavar="PORT",
+            help="Replicas serve rows over plain TCP on the ports after this one. Default: any free ports.",
         ),
     ] = None,
     http_port: HttpPort = None,
@@ -122,10 +151,18 @@ def up(
     tls_ca: TlsCa = None,
     replicas: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_REPLICAS, help="Copies of each shard. Default: as last time, or 1."),
+        typer.Option(
+            min=1, max=MAX_REPLICAS, metavar="N", help="Copies of each shard. Default: as last time, or 1."
+        ),
     ] = None,
     min_replicas: Annotated[
-        int, typer.Option(min=1, max=MAX_REPLICAS, help="With fewer replicas in step, changes wait.")
+        int,
+        typer.Option(
+            min=1,
+            max=MAX_REPLICAS,
+            metavar="N",
+            help="Changes to a shard wait while fewer of its replicas are up to date.",
+        ),
     ] = 1,
     repair_after: Annotated[
         float | None,
@@ -140,7 +177,8 @@ def up(
         str | None,
         typer.Option(
             metavar="etcd://HOST:PORT,.../NAME",
-            help="Keep the catalog in etcd, so that any node can take over. Default: a file on the head.",
+            help="Keep the list of tables and primaries in etcd, so that any node can take over as the "
+            "coordinator. Default: a file in the data folder.",
         ),
     ] = None,
     etcd_ca: EtcdCa = None,

@@ -10,6 +10,7 @@ from embedps._core.errors import InvalidArgument
 from embedps_server.cli.commands.table.nearest import nearest
 from embedps_server.cli.commands.table.rules import parse_rule, parse_seconds, parse_shape
 from embedps_server.cli.commands.table.transfer import TableName, export, import_
+from embedps_server.cli.groups import command_group
 from embedps_server.cli.options import EVICTION_HELP, AsJson, Eviction, ValueDtype, Yes
 from embedps_server.cli.output import display, printer
 from embedps_server.cli.output.problems import require_healthy
@@ -18,16 +19,21 @@ from embedps_server.cli.target import Target, with_target
 if TYPE_CHECKING:
     import embedps
 
-app = typer.Typer(help="Create, inspect, change, export and import tables.", no_args_is_help=True)
+app = command_group("Create, inspect, change, export and import tables.")
 
 _OPTIMIZER_HELP = (
-    "sgd, adagrad, rowwise_adagrad, adam, adamw or ftrl, with any settings in brackets: 'sgd(momentum=0.9)'."
+    "How gradients are applied: sgd, adagrad, rowwise_adagrad, adam, adamw or ftrl, "
+    "with any settings in brackets, as in 'sgd(momentum=0.9)'."
 )
+_HISTORY_HELP = "How many removed ids to remember, for psctl table export --since."
 _ADMIT_HELP = "An id gets its row in the Nth training lookup that has it."
 Capacity = Annotated[int | None, typer.Option(metavar="ROWS", help="The most rows, over all shards.")]
 Ttl = Annotated[
     str | None,
-    typer.Option(metavar="TIME", help="Remove rows that go untrained for so long: 90s, 12h, 30d. 0: never."),
+    typer.Option(
+        metavar="TIME",
+        help="Remove rows that go untrained for this long, such as 90s, 12h or 30d. 0 is never.",
+    ),
 ]
 LearningRate = Annotated[float | None, typer.Option(metavar="RATE", help="The optimizer's learning rate.")]
 
@@ -86,25 +92,27 @@ def create(
         str,
         typer.Option(
             metavar="RULE",
-            help="zeros, ones, constant, uniform, normal or truncated_normal, with any settings in "
-            "brackets: 'normal(std=0.1)'.",
+            help="How new rows are filled: zeros, ones, constant, uniform, normal or truncated_normal, "
+            "with any settings in brackets, as in 'normal(std=0.1)'.",
         ),
     ] = "uniform",
     seed: Annotated[
-        int | None, typer.Option(metavar="N", help="For new rows. Default: a hash of the name.")
+        int | None, typer.Option(metavar="N", help="The seed for new rows. Default: a hash of the name.")
     ] = None,
     key_dtype: Annotated[Literal["int64", "int32"], typer.Option(help="The type of the ids.")] = "int64",
     admit_after: Annotated[int, typer.Option(metavar="N", help=_ADMIT_HELP)] = 1,
-    trainable: Annotated[bool, typer.Option("--trainable/--frozen", help="Accept gradients or not.")] = True,
+    trainable: Annotated[
+        bool, typer.Option("--trainable/--frozen", help="Whether the table accepts gradients.")
+    ] = True,
     export_history: Annotated[
-        int | None, typer.Option(metavar="N", help="Erasures kept for deltas. Default: the capacity.")
+        int | None, typer.Option(metavar="N", help=f"{_HISTORY_HELP} Default: the capacity.")
     ] = None,
     eviction: Eviction = "lru",
     ttl: Ttl = None,
     value_dtype: ValueDtype = "float32",
     as_json: AsJson = False,
 ) -> None:
-    """Create a table, and show the memory that it needs when full. The same spec again changes nothing."""
+    """Create a table, and show the memory that it needs when full. Repeating it changes nothing."""
     if capacity is None and index_num is None:
         raise InvalidArgument("give --capacity, or --index-num N if the ids lie in [0, N)")
     from embedps._core.spec import INITIALIZERS
@@ -135,7 +143,7 @@ def create(
 @app.command()
 @with_target
 def describe(target: Target, name: TableName, as_json: AsJson = False) -> None:
-    """Show a table's spec, counters and memory, now and when full."""
+    """Show a table's settings, counters and memory, now and when full."""
     from embedps_server.cli.output import table_report
 
     with target.connect(transport="grpc") as client:
@@ -150,10 +158,10 @@ def describe(target: Target, name: TableName, as_json: AsJson = False) -> None:
 def get(
     target: Target,
     name: TableName,
-    ids: Annotated[list[int], typer.Argument(metavar="ID...", help="Integers; negative ones too.")],
+    ids: Annotated[list[int], typer.Argument(metavar="ID", help="One or more ids. They may be negative.")],
     as_json: AsJson = False,
 ) -> None:
-    """Print rows. Creates none, and leaves the order of eviction as it is."""
+    """Print the rows of some ids. Creates none, and leaves the order of eviction as it is."""
     import numpy as np
 
     from embedps._core.non_finite import NonFiniteRows
@@ -181,7 +189,7 @@ def get(
 def hottest(
     target: Target,
     name: TableName,
-    count: Annotated[int, typer.Option("--count", min=1, metavar="N", help="How many to show.")] = 10,
+    count: Annotated[int, typer.Option("--count", min=1, metavar="N", help="How many ids to show.")] = 10,
     as_json: AsJson = False,
 ) -> None:
     """Print the ids that would be evicted last, best first."""
@@ -220,15 +228,15 @@ def alter(
     lr: LearningRate = None,
     admit_after: Annotated[int | None, typer.Option(metavar="N", help=_ADMIT_HELP)] = None,
     trainable: Annotated[
-        bool | None, typer.Option("--trainable/--frozen", help="Accept gradients or not.")
+        bool | None, typer.Option("--trainable/--frozen", help="Whether the table accepts gradients.")
     ] = None,
     eviction: Annotated[Literal["lru", "lfu"] | None, typer.Option(help=EVICTION_HELP)] = None,
     ttl: Ttl = None,
-    export_history: Annotated[int | None, typer.Option(metavar="N", help="Erasures kept for deltas.")] = None,
+    export_history: Annotated[int | None, typer.Option(metavar="N", help=_HISTORY_HELP)] = None,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Change a table's spec. Asks first if that removes rows, or discards optimizer state or counts."""
+    """Change a table's settings. Asks first if that removes rows, or discards optimizer state or counts."""
     given: dict[str, Any] = {"capacity": capacity, "admit_after": admit_after, "trainable": trainable}
     given |= {"eviction": eviction, "ttl": parse_seconds(ttl, "--ttl"), "export_history": export_history}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}

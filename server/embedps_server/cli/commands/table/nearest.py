@@ -15,12 +15,12 @@ from embedps_server.cli.target import Target, with_target
 def nearest(
     target: Target,
     name: TableName,
-    id_: Annotated[int, typer.Argument(metavar="ID", help="An integer; a negative one too.")],
-    count: Annotated[int, typer.Option("--count", min=1, metavar="N", help="How many to show.")] = 10,
-    metric: Annotated[Literal["dot", "cosine"], typer.Option(help="What makes two rows near.")] = "dot",
+    id_: Annotated[int, typer.Argument(metavar="ID", help="The id to compare with. It may be negative.")],
+    count: Annotated[int, typer.Option("--count", min=1, metavar="N", help="How many ids to show.")] = 10,
+    metric: Annotated[Literal["dot", "cosine"], typer.Option(help="How two rows are scored.")] = "dot",
     as_json: AsJson = False,
 ) -> None:
-    """Print the other ids whose rows score highest against this one's. Reads the whole table, in pieces."""
+    """Print the ids whose rows are most like one id's. Reads the whole table, in pieces."""
     from embedps._core.ids import as_ids
 
     best: list[tuple[int, float]] = []

@@ -42,11 +42,14 @@ def export(
     path: Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False, help="The Parquet file to write.")],
     since: Annotated[
         str | None,
-        typer.Option(metavar="CURSOR|FILE", help="Only what changed after this cursor or earlier export."),
+        typer.Option(
+            metavar="CURSOR|FILE",
+            help="Write only what changed after an earlier export: give its file, or its cursor.",
+        ),
     ] = None,
     dtype: Annotated[
         Literal["float32", "float16", "int8"],
-        typer.Option(help="int8 has a scale and an offset for each row."),
+        typer.Option(help="The precision of the values. int8 has a scale and an offset for each row."),
     ] = "float32",
     yes: Yes = False,
     as_json: AsJson = False,
@@ -102,7 +105,11 @@ def import_(
         ),
     ],
     id_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Default: 'id', or the only column of integers.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The column or array with the ids. Default: 'id', or the only one of integers.",
+        ),
     ] = None,
     embedding_column: Annotated[
         str | None,
@@ -110,12 +117,17 @@ def import_(
             "--embedding-column",
             "--tensor",
             metavar="NAME",
-            help="Default: 'embedding', or the only one that could be.",
+            help="The column or array with the rows. Default: 'embedding', or the only one that fits.",
         ),
     ] = None,
-    row_numbers: Annotated[bool, typer.Option("--row-numbers", help="Row i of a matrix is id i.")] = False,
+    row_numbers: Annotated[
+        bool, typer.Option("--row-numbers", help="Take the numbers of a matrix's rows as their ids.")
+    ] = False,
     salt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="What hash_ids gets with each word.")
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="The salt with which words are hashed to ids, as in embedps.hash_ids."
+        ),
     ] = None,
     create: Annotated[
         bool, typer.Option("--create", help="If there is no such table, make one to fit.")
@@ -127,7 +139,7 @@ def import_(
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Put rows from an export, a delta or another program's file into a table. Checks all of it first."""
+    """Put rows from a file into a table. It may be an export or another program's, and is checked first."""
     from embedps_server.cli.commands.table.importing import checked_import, create_to_fit, open_source
     from embedps_server.readers.sources import Choices
 
