@@ -8,23 +8,24 @@ import typer
 from embedps._core.errors import Error
 from embedps_server.cli import exit_codes
 from embedps_server.cli.commands import (
-    admin,
     bench,
     catalog,
     checkpoints,
+    down,
     health,
     logs,
     nodes,
     rebalance,
     scale,
+    shard,
     status,
+    table,
     top,
     verify,
 )
 from embedps_server.cli.commands.demo import demo
-from embedps_server.cli.commands.node import join, up
 from embedps_server.cli.commands.restart import restart
-from embedps_server.cli.commands.table import manage
+from embedps_server.cli.commands.start import join, up
 from embedps_server.cli.groups import WholeSummaries
 from embedps_server.cli.output import printer
 
@@ -40,7 +41,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(up.up)
 app.command()(join.join)
-app.command()(admin.down)
+app.command()(down.down)
 app.command()(restart)
 app.command()(status.status)
 app.command()(top.top)
@@ -50,9 +51,9 @@ app.command()(rebalance.rebalance)
 app.command()(bench.bench)
 app.command()(logs.logs)
 app.command()(health.health)
-app.add_typer(manage.app, name="table")
+app.add_typer(table.app, name="table")
 app.add_typer(checkpoints.app, name="checkpoint")
-app.add_typer(admin.shard_app, name="shard")
+app.add_typer(shard.app, name="shard")
 app.add_typer(nodes.app, name="node")
 app.add_typer(catalog.app, name="catalog")
 

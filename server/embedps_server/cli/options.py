@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from embedps._core.errors import InvalidArgument
+from embedps_server.cli.output.display import SECONDS_IN
 
 DEFAULT_PORT = 7780
 
@@ -41,6 +42,17 @@ CaFile = Annotated[
     ),
 ]
 Timeout = Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="How long to wait for an answer.")]
+# Stopping and restarting take as long as a snapshot does.
+RestartWait = Annotated[
+    float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for snapshots and recovery.")
+]
+TableName = Annotated[str, typer.Argument(metavar="TABLE", help="The table's name.")]
+EVICTION_HELP = "Which row a full shard evicts: the least recently used (lru), or the least often (lfu)."
+Eviction = Annotated[Literal["lru", "lfu"], typer.Option(help=EVICTION_HELP)]
+ValueDtype = Annotated[
+    Literal["float32", "bfloat16", "float16"],
+    typer.Option(help="The precision in which shards store values."),
+]
 
 
 def read_token(token_file: Path | None, variable: str = "EMBEDPS_TOKEN") -> str | None:
@@ -66,9 +78,13 @@ def parse_size(text: str) -> int:
     raise typer.BadParameter(f"expected a size such as 512MiB or 8GiB, got {text!r}")
 
 
-EVICTION_HELP = "Which row a full shard evicts: the least recently used (lru), or the least often (lfu)."
-Eviction = Annotated[Literal["lru", "lfu"], typer.Option(help=EVICTION_HELP)]
-ValueDtype = Annotated[
-    Literal["float32", "bfloat16", "float16"],
-    typer.Option(help="The precision in which shards store values."),
-]
+def parse_seconds(text: str | None, option: str) -> float | None:
+    if text is None:
+        return None
+    unit = text[-1:] if text[-1:] in SECONDS_IN else ""
+    try:
+        return float(text.removesuffix(unit)) * SECONDS_IN.get(unit, 1)
+    except ValueError:
+        raise InvalidArgument(
+            f"{option}: expected a time such as 90s, 15m, 12h or 30d, got {text!r:.80}"
+        ) from None

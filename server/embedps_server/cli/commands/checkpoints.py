@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from embedps._core.errors import DataLoss, InvalidArgument, NotFound
-from embedps_server.cli.commands.table.rules import parse_seconds
 from embedps_server.cli.groups import command_group
-from embedps_server.cli.options import AsJson, Yes
+from embedps_server.cli.options import AsJson, Yes, parse_seconds
 from embedps_server.cli.output import display, printer, schedule_report
 from embedps_server.cli.target import Target, with_target
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from embedps._core.errors import InvalidArgument, Unavailable
-from embedps_server.cli.commands.admin import Wait
+from embedps_server.cli.options import RestartWait
 from embedps_server.cli.output import display, printer
 from embedps_server.cli.output.problems import IN_STEP, require_healthy
 from embedps_server.cli.target import Target, with_target
@@ -179,7 +179,7 @@ def _check_may_begin(target: Target) -> "Cluster":
 
 
 @with_target
-def restart(target: Target, wait: Wait = 600) -> None:
+def restart(target: Target, wait: RestartWait = 600) -> None:
     """Restart every shard and coordinator in turn. A backup takes over from each primary first."""
     cluster = _check_may_begin(target)
     rollout = _Rollout(target, cluster, wait)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from embedps._core.errors import InvalidArgument
-from embedps_server.cli.output.display import SECONDS_IN
 
 
 def parse_rule(text: str, kinds: Mapping[str, type], option: str) -> Any:
@@ -40,15 +39,3 @@ def parse_shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\d{1,18}(?:[x,]\d{1,18})*", text):
         raise InvalidArgument(f"--dim: expected a width such as 32 or a shape such as 4x8, got {text!r:.80}")
     return tuple(map(int, re.split("[x,]", text)))
-
-
-def parse_seconds(text: str | None, option: str) -> float | None:
-    if text is None:
-        return None
-    unit = text[-1:] if text[-1:] in SECONDS_IN else ""
-    try:
-        return float(text.removesuffix(unit)) * SECONDS_IN.get(unit, 1)
-    except ValueError:
-        raise InvalidArgument(
-            f"{option}: expected a time such as 90s, 15m, 12h or 30d, got {text!r:.80}"
-        ) from None

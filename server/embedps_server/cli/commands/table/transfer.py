@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from embedps._core.errors import InvalidArgument
-from embedps_server.cli.options import AsJson, Yes
+from embedps_server.cli.options import AsJson, TableName, Yes
 from embedps_server.cli.output import display, printer
 from embedps_server.cli.target import Target, with_target
 
 if TYPE_CHECKING:
     import embedps
-
-TableName = Annotated[str, typer.Argument(metavar="TABLE", help="The table's name.")]
 
 
 def _cursor(since: str) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from embedps._core.errors import InvalidArgument
-from embedps_server.cli.commands.node.etcd_options import (
+from embedps_server.cli.commands.start.etcd_options import (
     EtcdCa,
     EtcdCert,
     EtcdKey,
@@ -17,7 +17,7 @@ from embedps_server.cli.commands.node.etcd_options import (
     EtcdUser,
     with_etcd,
 )
-from embedps_server.cli.commands.node.options import (
+from embedps_server.cli.commands.start.options import (
     DEFAULT_JOIN_PORT,
     Advertise,
     DataDir,
@@ -32,11 +32,9 @@ from embedps_server.cli.commands.node.options import (
     join_token_from,
     node_settings,
 )
-from embedps_server.cli.commands.node.running import run_node
+from embedps_server.cli.commands.start.running import run_node
 from embedps_server.cli.options import TokenFile, read_token, split_list
-from embedps_server.launch.settings import (
-    LaunchSettings,
-)
+from embedps_server.launch.settings import LaunchSettings
 from embedps_server.machine import addresses
 
 # They travel in every report.

@@ -1,4 +1,4 @@
-"""psctl table list, create, describe, get, hottest, alter and drop."""
+"""psctl table create, alter and drop."""
 
 import dataclasses
 import math
@@ -7,19 +7,22 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from embedps._core.errors import InvalidArgument
-from embedps_server.cli.commands.table.nearest import nearest
-from embedps_server.cli.commands.table.rules import parse_rule, parse_seconds, parse_shape
-from embedps_server.cli.commands.table.transfer import TableName, export, import_
-from embedps_server.cli.groups import command_group
-from embedps_server.cli.options import EVICTION_HELP, AsJson, Eviction, ValueDtype, Yes
+from embedps_server.cli.commands.table.rules import parse_rule, parse_shape
+from embedps_server.cli.options import (
+    EVICTION_HELP,
+    AsJson,
+    Eviction,
+    TableName,
+    ValueDtype,
+    Yes,
+    parse_seconds,
+)
 from embedps_server.cli.output import display, printer
-from embedps_server.cli.output.problems import require_healthy
 from embedps_server.cli.target import Target, with_target
 
 if TYPE_CHECKING:
     import embedps
 
-app = command_group("Create, inspect, change, export and import tables.")
 
 _OPTIMIZER_HELP = (
     "How gradients are applied: sgd, adagrad, rowwise_adagrad, adam, adamw or ftrl, "
@@ -45,38 +48,6 @@ def _optimizer(text: str | None, lr: float | None, present: Any = None) -> Any:
     return optimizer if lr is None else dataclasses.replace(optimizer, lr=lr)
 
 
-@app.command("list")
-@with_target
-def list_(target: Target, as_json: AsJson = False) -> None:
-    """List the tables, with their rows and memory."""
-    from embedps_server.cli.output.table_report import report, room_of, shape_text
-
-    with target.connect(transport="grpc") as client:
-        specs, cluster = [table.spec for table in client.tables()], client.status()
-    reports = [report(spec, cluster) for spec in specs]
-    if as_json:
-        printer.print_json(reports)
-    else:
-        display.print_table(
-            ["TABLE", "DIM", "OPTIMIZER", "ROWS", "CAPACITY", "FILL", "MEMORY", "WHEN FULL"],
-            (
-                [
-                    spec.name,
-                    shape_text(spec),
-                    facts["optimizer"]["kind"] if spec.trainable else "frozen",
-                    display.number(facts["rows"]),
-                    display.number(room_of(spec)),
-                    display.percent(display.ratio(facts["rows"], room_of(spec))),
-                    display.size(facts["bytes"]),
-                    display.size(facts["full_bytes"]),
-                ]
-                for spec, facts in zip(specs, reports, strict=True)
-            ),
-        )
-    require_healthy(cluster)
-
-
-@app.command()
 @with_target
 def create(
     target: Target,
@@ -140,68 +111,6 @@ def create(
         table_report.describe(table.spec, client.status(), as_json)
 
 
-@app.command()
-@with_target
-def describe(target: Target, name: TableName, as_json: AsJson = False) -> None:
-    """Show a table's settings, counters and memory, now and when full."""
-    from embedps_server.cli.output import table_report
-
-    with target.connect(transport="grpc") as client:
-        spec, cluster = client.table(name).spec, client.status()
-    table_report.describe(spec, cluster, as_json)
-    require_healthy(cluster)
-
-
-# Otherwise a negative id would be an unknown option.
-@app.command(context_settings={"ignore_unknown_options": True})
-@with_target
-def get(
-    target: Target,
-    name: TableName,
-    ids: Annotated[list[int], typer.Argument(metavar="ID", help="One or more ids. They may be negative.")],
-    as_json: AsJson = False,
-) -> None:
-    """Print the rows of some ids. Creates none, and leaves the order of eviction as it is."""
-    import numpy as np
-
-    from embedps._core.non_finite import NonFiniteRows
-
-    with target.connect() as client:
-        table = client.table(name)
-        found, values = table.contains(ids).tolist(), table.get(ids, insert=False)
-    non_finite = NonFiniteRows()
-    # As objects, so that ids from 2**63 up are named as they were given.
-    non_finite.add(np.array(ids, dtype=object), values)
-    if non_finite.count:
-        printer.note(f"warning: {non_finite}")
-    rows = list(zip(ids, found, values, strict=True))
-    if as_json:
-        printer.print_json(
-            [{"id": id_, "embedding": row.tolist() if present else None} for id_, present, row in rows]
-        )
-        return
-    for id_, present, row in rows:
-        printer.result(f"{id_}\t{' '.join(np.ravel(row).astype(str)) if present else 'absent'}")
-
-
-@app.command()
-@with_target
-def hottest(
-    target: Target,
-    name: TableName,
-    count: Annotated[int, typer.Option("--count", min=1, metavar="N", help="How many ids to show.")] = 10,
-    as_json: AsJson = False,
-) -> None:
-    """Print the ids that would be evicted last, best first."""
-    with target.connect(transport="grpc") as client:
-        ids = client.table(name).hottest(count).tolist()
-    if as_json:
-        printer.print_json(ids)
-        return
-    for id_ in ids:
-        printer.result(str(id_))
-
-
 def _losses(old: "embedps.TableSpec", new: "embedps.TableSpec", rows: list[int]) -> list[str]:
     """What altering a table with this many rows on each shard would destroy."""
     evicted = sum(max(count - new._shard_capacity(shard, len(rows)), 0) for shard, count in enumerate(rows))
@@ -218,7 +127,6 @@ def _losses(old: "embedps.TableSpec", new: "embedps.TableSpec", rows: list[int])
     return losses
 
 
-@app.command()
 @with_target
 def alter(
     target: Target,
@@ -264,12 +172,6 @@ def alter(
         table_report.describe(table.spec, client.status(), as_json)
 
 
-app.command(context_settings={"ignore_unknown_options": True})(nearest)
-app.command()(export)
-app.command("import")(import_)
-
-
-@app.command()
 @with_target
 def drop(target: Target, name: TableName, yes: Yes = False, as_json: AsJson = False) -> None:
     """Remove a table and all its rows. Checkpoints keep their copies."""

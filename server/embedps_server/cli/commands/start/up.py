@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from embedps._core.errors import InvalidArgument
-from embedps_server.cli.commands.node.etcd_options import (
+from embedps_server.cli.commands.start.etcd_options import (
     EtcdCa,
     EtcdCert,
     EtcdKey,
@@ -18,7 +18,7 @@ from embedps_server.cli.commands.node.etcd_options import (
     EtcdUser,
     with_etcd,
 )
-from embedps_server.cli.commands.node.options import (
+from embedps_server.cli.commands.start.options import (
     DEFAULT_JOIN_PORT,
     Advertise,
     DataDir,
@@ -33,7 +33,7 @@ from embedps_server.cli.commands.node.options import (
     join_token_from,
     node_settings,
 )
-from embedps_server.cli.commands.node.running import run_node
+from embedps_server.cli.commands.start.running import run_node
 from embedps_server.cli.options import DEFAULT_PORT, TokenFile, read_token
 from embedps_server.cli.output import printer
 from embedps_server.config import MAX_REPLICAS, MAX_SHARDS, Durability

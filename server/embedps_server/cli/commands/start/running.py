@@ -10,9 +10,7 @@ from embedps_server.cli.output import printer
 from embedps_server.cli.output.log_records import print_records
 from embedps_server.launch import logs
 from embedps_server.launch.launcher import Launcher
-from embedps_server.launch.settings import (
-    LaunchSettings,
-)
+from embedps_server.launch.settings import LaunchSettings
 
 
 def run_node(launch: LaunchSettings) -> None:
