@@ -37,6 +37,13 @@ def test_status_shows_each_shards_process_and_rows(psctl, client):
         assert {"ok", shard.address, str(shard.pid), f"{shard.rows:,}"} <= set(line.split())
 
 
+@pytest.mark.parametrize("command", ["health", "status", "verify", "catalog rebuild"])
+def test_an_endless_timeout_does_not_end_at_once(servers, command):
+    has_catalog = command == "catalog rebuild"
+    shown = psctl_at(servers.address)(*command.split(), "--timeout=inf", expect=6 if has_catalog else 0)
+    assert "Deadline" not in shown.stderr
+
+
 def test_with_a_shard_down_the_rest_is_shown_and_nothing_is_made_up(servers):
     psctl = psctl_at(servers.address)
     servers.table.lookup([1, 2, 3, 150])

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import embedps
 
 _HANDSHAKE_SECONDS = 2.0
+# A timeout of centuries, or inf, overflows: gRPC then fails the call at once.
+LONGEST_TIMEOUT = 1e8
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Target:
 
             def call(method: str, request: object, timeout: float = self.timeout) -> Any:
                 try:
-                    return methods[method](request, timeout=timeout, metadata=call_metadata(self.token))
+                    return methods[method](request, min(LONGEST_TIMEOUT, timeout), call_metadata(self.token))
                 except grpc.RpcError as error:
                     raise error_from(error, f"the coordinator at {address}") from None
 

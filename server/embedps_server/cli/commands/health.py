@@ -9,6 +9,7 @@ import typer
 from embedps._core.errors import InvalidArgument, Unavailable
 from embedps_server.cli.options import DEFAULT_PORT, AsJson, CaFile, Timeout, split_list
 from embedps_server.cli.output import printer
+from embedps_server.cli.target import LONGEST_TIMEOUT
 from embedps_server.machine.addresses import LOOPBACK, split_address
 
 
@@ -29,6 +30,7 @@ def health(
     ] = None,
 ) -> None:
     """Check that one process, or one node, serves. It needs no token, and exits with 3 if not."""
+    timeout = min(LONGEST_TIMEOUT, timeout)
     if http_port:
         # Their variables may be set for a whole container.
         sources = {getattr(context.get_parameter_source(name), "name", "") for name in ("address", "ca_file")}
