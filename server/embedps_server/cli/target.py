@@ -21,6 +21,7 @@ from embedps_server.machine import addresses
 
 if TYPE_CHECKING:
     import embedps
+    from embedps.v1.coordinator_pb2 import Cluster
 
 _HANDSHAKE_SECONDS = 2.0
 # A timeout of centuries, or inf, overflows: gRPC then fails the call at once.
@@ -95,6 +96,17 @@ class Target:
                     raise error_from(error, f"the coordinator at {address}") from None
 
             yield call
+
+    def call(self, method: str, request: object, timeout: float | None = None) -> Any:
+        """On a connection of its own, since coordinators come and go."""
+        with self.calls() as call:
+            return call(method, request, timeout or self.timeout)
+
+    def get_cluster(self) -> "Cluster":
+        from embedps.v1.coordinator_pb2 import GetClusterRequest
+
+        cluster: Cluster = self.call("GetCluster", GetClusterRequest(follows_scaling=True))
+        return cluster
 
 
 def _target(

@@ -25,8 +25,7 @@ def rebuild(
     """Write a lost catalog again, from the shards. Every replica must be up."""
     from embedps.v1.coordinator_pb2 import RebuildCatalogRequest
 
-    with target.calls() as call:
-        tables = call("RebuildCatalog", RebuildCatalogRequest(accept_loss=accept_loss)).tables
+    tables = target.call("RebuildCatalog", RebuildCatalogRequest(accept_loss=accept_loss)).tables
     printer.result(f"rebuilt the catalog, with {display.counted(len(tables), 'table')}")
     for table in tables:
         printer.result(f"  {table.spec.name}")

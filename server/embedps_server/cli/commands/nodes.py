@@ -31,10 +31,7 @@ def _state(node: "NodeList.Node") -> str:
 
 def roles_of(target: Target) -> list[list[str]]:
     """By shard and replica."""
-    from embedps.v1.coordinator_pb2 import GetClusterRequest
-
-    with target.calls() as call:
-        shards = call("GetCluster", GetClusterRequest(follows_scaling=True)).shards
+    shards = target.get_cluster().shards
     return [[replica.role for replica in shard.replicas] or ["primary"] for shard in shards]
 
 
@@ -50,8 +47,7 @@ def list_nodes(target: Target, as_json: AsJson = False) -> None:
     """Show each node, whether it is up, and its replicas."""
     from embedps.v1.admin_pb2 import ListNodesRequest
 
-    with target.calls() as call:
-        listed = call("ListNodes", ListNodesRequest())
+    listed = target.call("ListNodes", ListNodesRequest())
     try:
         primaries = _primaries(roles_of(target))
     except Error as error:
@@ -82,7 +78,7 @@ def list_nodes(target: Target, as_json: AsJson = False) -> None:
         )
         for each in entries
     ]
-    printer.console().print(printer.table(["NAME", "STATE", "ZONE", "PRIMARIES", "REPLICAS"], rows))
+    display.print_table(["NAME", "STATE", "ZONE", "PRIMARIES", "REPLICAS"], rows)
     for line in _news(listed):
         printer.note(line)
 
@@ -98,8 +94,7 @@ def watch(target: Target, method: str, request: object, wait: float) -> Iterator
     places, deadline, has_answered = None, time.monotonic() + wait, False
     while True:
         try:
-            with target.calls() as call:
-                listed = call(method, request)
+            listed = target.call(method, request)
         except Unavailable as error:
             if not has_answered:
                 raise
@@ -124,8 +119,7 @@ def drain(target: Target, name: Name, wait: Wait = 3600) -> None:
     """Move a node's replicas to the others, and give it no more."""
     from embedps.v1.admin_pb2 import DrainNodeRequest, ListNodesRequest
 
-    with target.calls() as call:
-        identity = call("DrainNode", DrainNodeRequest(name=name)).drained
+    identity = target.call("DrainNode", DrainNodeRequest(name=name)).drained
     left = None
     for listed in watch(target, "ListNodes", ListNodesRequest(), wait):
         node = next((node for node in listed.nodes if node.identity == identity), None)
@@ -144,8 +138,7 @@ def undrain(target: Target, name: Name) -> None:
     """Let a node have replicas again. psctl rebalance gives it some."""
     from embedps.v1.admin_pb2 import DrainNodeRequest
 
-    with target.calls() as call:
-        call("DrainNode", DrainNodeRequest(name=name, undo=True))
+    target.call("DrainNode", DrainNodeRequest(name=name, undo=True))
     printer.result(f"{name} may have replicas again")
 
 

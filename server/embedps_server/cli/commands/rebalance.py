@@ -60,8 +60,7 @@ def _even_out_primaries(target: Target, listed: "NodeList") -> int:
     for position, replica in chosen.items():
         index = list(served)[position]
         printer.note(f"handing shard {index} over to {hosts[position][replica]}")
-        with target.calls() as call:
-            call("PromoteReplica", PromoteReplicaRequest(shard=index, replica=replica))
+        target.call("PromoteReplica", PromoteReplicaRequest(shard=index, replica=replica))
     return len(chosen)
 
 
@@ -70,6 +69,7 @@ def rebalance(target: Target, wait: Wait = 3600) -> None:
     """Spread replicas and primaries evenly over the nodes."""
     from embedps.v1.admin_pb2 import RebalanceRequest
 
+    # Each replica's node: as first seen, and as last seen.
     places: list[dict[str, str]] = []
     for listed in watch(target, "Rebalance", RebalanceRequest(), wait):
         places[1:] = [{replica: node.identity for node in listed.nodes for replica in node.replicas}]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from embedps._core.errors import InvalidArgument, Unavailable
 from embedps_server.cli.options import RestartWait
@@ -17,19 +17,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
-
-
-def _call(target: Target, method: str, request: object, timeout: float | None = None) -> Any:
-    """On a connection of its own, since coordinators come and go meanwhile."""
-    with target.calls() as call:
-        return call(method, request, timeout or target.timeout)
-
-
-def _get_cluster(target: Target) -> "Cluster":
-    from embedps.v1.coordinator_pb2 import GetClusterRequest
-
-    cluster: Cluster = _call(target, "GetCluster", GetClusterRequest(follows_scaling=True))
-    return cluster
 
 
 def _roles(cluster: "Cluster", shard: int) -> list[str]:
@@ -69,7 +56,7 @@ class _Rollout:
             return cluster.HasField("scaling") or _is_moving(cluster) or size(cluster) != size(self._at_first)
 
         def look() -> "Cluster | None":
-            cluster = _get_cluster(self._target)
+            cluster = self._target.get_cluster()
             return cluster if is_scaled(cluster) or holds(cluster) else None
 
         if is_scaled(cluster := self._until(what, look)):
@@ -90,14 +77,14 @@ class _Rollout:
 
         request = PromoteReplicaRequest(shard=shard, replica=replica)
         what = f"replica {replica} of shard {shard} to take over"
-        term = self._until(what, lambda: _call(self._target, "PromoteReplica", request)).term
+        term = self._until(what, lambda: self._target.call("PromoteReplica", request)).term
         self._settled(shard, lambda cluster: cluster.shards[shard].term >= term)
 
     def _restart(self, shard: int, replica: int) -> int:
         from embedps.v1.admin_pb2 import RestartShardRequest
 
         request = RestartShardRequest(index=shard, replica=replica)
-        pid: int = _call(self._target, "RestartShard", request, self._wait).pid
+        pid: int = self._target.call("RestartShard", request, self._wait).pid
         self.restarted += 1
         return pid
 
@@ -126,7 +113,7 @@ class _Rollout:
     def _ask_coordinator(self, coordinator: Target, pid_to_end: int = 0) -> int:
         from embedps.v1.admin_pb2 import RestartCoordinatorRequest
 
-        pid: int = _call(coordinator, "RestartCoordinator", RestartCoordinatorRequest(pid=pid_to_end)).pid
+        pid: int = coordinator.call("RestartCoordinator", RestartCoordinatorRequest(pid=pid_to_end)).pid
         return pid
 
     def check_coordinators_answer(self) -> None:
@@ -160,7 +147,7 @@ class _Rollout:
 
 def _check_may_begin(target: Target) -> "Cluster":
     with target.connect(transport="grpc") as client:
-        cluster = _get_cluster(target)
+        cluster = target.get_cluster()
         if cluster.durability == "none":
             raise InvalidArgument(
                 'durability is "none": a restart would lose all rows; nothing was restarted'

@@ -20,13 +20,10 @@ Index = Annotated[int, typer.Argument(min=0, max=2**31, metavar="INDEX", help="T
 
 def _primary_of(target: Target, index: int) -> int | None:
     """None if the shard has only one replica, or there is no such shard."""
-    from embedps.v1.coordinator_pb2 import GetClusterRequest
-
-    with target.calls() as call:
-        try:
-            shards = call("GetCluster", GetClusterRequest()).shards
-        except DataLoss as error:
-            raise DataLoss(f"{error}. To restart a shard meanwhile, give --replica") from None
+    try:
+        shards = target.get_cluster().shards
+    except DataLoss as error:
+        raise DataLoss(f"{error}. To restart a shard meanwhile, give --replica") from None
     roles = [replica.role for replica in shards[index].replicas] if index < len(shards) else []
     if roles and "primary" not in roles:
         raise Unavailable(f"shard {index} has no primary; name the one to restart with --replica")
@@ -60,19 +57,18 @@ def restart(
 
 
 def _await_in_step(target: Target, index: int, replica: int, pid: int, wait: float) -> str:
-    """Or restarting the next one could leave the shard with none."""
-    from embedps.v1.coordinator_pb2 import GetClusterRequest
-
+    """Returns what became of it. Restarting the next one any sooner could leave the shard with none."""
     deadline = time.monotonic() + wait
-    with target.calls() as call:
-        while time.monotonic() < deadline:
-            try:
-                replicas = call("GetCluster", GetClusterRequest()).shards[index].replicas
-            except DataLoss:
-                return "runs again"
+    while time.monotonic() < deadline:
+        try:
+            replicas = target.get_cluster().shards[index].replicas
             if not replicas or (replicas[replica].pid == pid and replicas[replica].role in IN_STEP):
                 return "is in step again"
-            time.sleep(0.05)
+        except DataLoss:
+            return "runs again"
+        except IndexError:
+            raise Unavailable(f"a scaling has removed replica {replica} of shard {index}") from None
+        time.sleep(0.05)
     raise Unavailable(f"replica {replica} of shard {index} runs again, but is not in step; see psctl status")
 
 

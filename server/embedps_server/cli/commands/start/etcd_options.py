@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from embedps._core.errors import InvalidArgument
+from embedps_server.cli.commands.start.options import check_certificate
 from embedps_server.launch.settings import NodeSettings
 
 EtcdCa = Annotated[
@@ -56,15 +57,9 @@ def _check_tls(ca: str | None, cert: str | None, key: str | None) -> None:
 
     if not ca or bool(cert) != bool(key):
         raise InvalidArgument("--etcd-cert and --etcd-key go together, and need --etcd-ca")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        context.load_verify_locations(ca)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca)
     except ssl.SSLError as error:
         raise InvalidArgument(f"{ca} holds no PEM certificate: {error}") from None
-    try:
-        if cert:
-            context.load_cert_chain(cert, key, password="")
-    except ssl.SSLError as error:
-        raise InvalidArgument(
-            f"{cert} and {key} are not a PEM certificate and its unencrypted key: {error}"
-        ) from None
+    if cert and key:
+        check_certificate(cert, key)

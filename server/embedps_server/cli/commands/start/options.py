@@ -81,7 +81,9 @@ def node_settings(
     _check_guarded(host, token, insecure)
     cert, key, ca = (str(file.absolute()) if file else None for file in tls)
     if cert or key or ca:
-        _check_certificate(cert, key)
+        if not (cert and key):
+            raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
+        check_certificate(cert, key)
     folder = str(data_dir.expanduser().resolve())
     return NodeSettings(
         folder, host, advertise, addresses.is_wildcard(host), token, cert, key, ca, memory_budget
@@ -96,11 +98,9 @@ def _check_guarded(host: str, token: str | None, insecure: bool) -> None:
         )
 
 
-def _check_certificate(cert: str | None, key: str | None) -> None:
+def check_certificate(cert: str, key: str) -> None:
     import ssl
 
-    if not (cert and key):
-        raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except ssl.SSLError as error:
