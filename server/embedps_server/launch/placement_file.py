@@ -34,15 +34,14 @@ def _epoch(entry: dict[str, Any]) -> Epoch:
 
 def _from_list(entries: list[dict[str, Any]]) -> Placement:
     """As 0.1.0 wrote it."""
-    sites = (Site(each["host"], each["pin"], each["on_loopback"], each.get("zone", "")) for each in entries)
+    sites = (Site(each["host"], each["pin"], each["on_loopback"]) for each in entries)
     places = tuple(Place(site, offset) for offset, site in enumerate(sites, 1))
-    replicas = 1 + max(each.get("replica", 0) for each in entries)
-    return Placement(Epoch(Formation(FIRST_EPOCH, len(entries) // replicas, replicas), places))
+    return Placement(Epoch(Formation(FIRST_EPOCH, len(places), 1), places))
 
 
 def placement_from_json(text: str | bytes) -> Placement:
     fields = json.loads(text)
-    if isinstance(fields, list):
+    if fields and isinstance(fields, list):
         return _from_list(fields)
     arrival = fields["arrival"]
     return Placement(
