@@ -8,11 +8,9 @@ from embedps._core.errors import DataLoss, InvalidArgument
 from embedps_server.config import FIRST_EPOCH, ShardAddress
 from embedps_server.launch.posts import Post, seat_name
 from embedps_server.launch.sites import Site
+from embedps_server.launch.sizes import Size, describe_size
 from embedps_server.layout import Formation, Layout
 from embedps_server.machine.addresses import LOOPBACK, join_address
-
-# The numbers of shards and of replicas.
-Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -181,10 +179,6 @@ def placement_at_start(stored: Placement | None, shards: int, replicas: int) -> 
     formation = stored.present.formation
     raised = formation._replace(replicas=max(replicas, formation.replicas))
     return replace(stored, present=Epoch(raised, stored.present.places))
-
-
-def describe_size(shards: int, replicas: int) -> str:
-    return f"{shards} shard{'s' * (shards != 1)}" + f" of {replicas} replicas" * (replicas > 1)
 
 
 def check_has_had(sizes: Sequence[Size], present: Size, shards: int, replicas: int) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 from embedps._core.errors import DataLoss
 from embedps._core.files import drafted
 from embedps_server.config import FIRST_EPOCH
-from embedps_server.launch.placement import Arrival, Epoch, KnownNode, Place, Placement, Size
+from embedps_server.launch.placement import Arrival, Epoch, KnownNode, Place, Placement
 from embedps_server.launch.settings import ClusterSettings
 from embedps_server.launch.sites import Site
+from embedps_server.launch.sizes import Size
 from embedps_server.layout import Formation
 
 log = logging.getLogger("embedps")

@@ -16,11 +16,11 @@ from pathlib import Path
 from embedps._core.errors import Unavailable
 from embedps_server.launch import logs
 from embedps_server.launch.one_machine import first_placement, present_names
-from embedps_server.launch.placement import describe_size
 from embedps_server.launch.placement_file import present_size
 from embedps_server.launch.ray_node import STOP_FILE, keep_ray_quiet
 from embedps_server.launch.running_node import RunningNode
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings
+from embedps_server.launch.sizes import describe_size
 from embedps_server.machine import addresses
 from embedps_server.machine.memory import memory_warning
 

@@ -11,6 +11,7 @@ from embedps_server.cli import exit_codes
 from embedps_server.cli.options import AsJson
 from embedps_server.cli.output import display, printer
 from embedps_server.cli.target import Target, with_target
+from embedps_server.launch.sizes import describe_size
 
 if TYPE_CHECKING:
     import embedps
@@ -18,14 +19,10 @@ if TYPE_CHECKING:
 _GOES_ON = "the scaling goes on, if it has begun: psctl status shows it, and psctl scale --cancel gives it up"
 
 
-def _size(shards: int, replicas: int) -> str:
-    return f"{display.counted(shards, 'shard')} with {display.counted(replicas, 'replica')} each"
-
-
 def describe(scaling: "embedps.ScalingStatus") -> str:
     copied = f", {scaling.copied:,} of {display.counted(scaling.rows, 'row')}" if scaling.rows else ""
     problem = f"; {scaling.problem}" if scaling.problem else ""
-    return f"to {_size(scaling.shards, scaling.replicas)}: {scaling.phase}{copied}{problem}"
+    return f"to {describe_size(scaling.shards, scaling.replicas)}: {scaling.phase}{copied}{problem}"
 
 
 class _Progress:
@@ -81,7 +78,7 @@ def scale(
             report, text = {"cancelled": True}, "gave the scaling up"
         else:
             done = _scale(client, shards, replicas)
-            report, text = asdict(done), f"the cluster has {_size(done.shards, done.replicas)}"
+            report, text = asdict(done), f"the cluster has {describe_size(done.shards, done.replicas)}"
             if done.dropped:
                 printer.note(f"warning: no room for {display.counted(done.dropped, 'row')}, now evicted")
     if as_json:
