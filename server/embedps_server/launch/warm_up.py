@@ -10,10 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from embedps._core.errors import InvalidArgument
-from embedps_server.config import FIRST_EPOCH
 from embedps_server.launch import events
-from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings, check_replicas
+from embedps_server.launch.settings import LaunchSettings
 
 
 def _announce_compiling() -> None:
@@ -45,37 +43,6 @@ def load_kernels() -> None:
         gc.enable()
 
 
-def _check_numbers(cluster: ClusterSettings, data_dir: Path) -> None:
-    from embedps_server.coordinator.catalog import read_catalog
-    from embedps_server.coordinator.ledger import check_fits
-    from embedps_server.launch.placement import check_has_had, describe_size
-    from embedps_server.launch.placement_file import recall_placement
-    from embedps_server.layout import layout_of, present_formation
-    from embedps_server.machine.disk import Disk
-
-    stored = recall_placement(data_dir)
-    catalog = None if cluster.catalog else read_catalog(Disk(), data_dir / COORDINATOR)
-    asked = cluster.shards, cluster.replicas
-    sizes = list(stored.sizes) if stored else []
-    size = stored.present.size if stored and sizes else asked
-    if catalog and catalog.HasField("unscaled"):
-        _, *numbers = present_formation(catalog)
-        size = numbers[0], numbers[1]
-        sizes += [size, (catalog.unscaled.shards, catalog.unscaled.replicas)]
-    # Another node may have been in charge, and have scaled it since. That one checks the numbers.
-    if sizes and not (cluster.catalog and cluster.nodes):
-        check_has_had(sizes, size, *asked)
-    check_replicas(size[1], cluster.min_replicas, cluster.durability)
-    check_fits(catalog, str(data_dir), *size, cluster.durability)
-    if cluster.ray_address and catalog and layout_of(catalog).present != (FIRST_EPOCH, size[0], 1):
-        raise InvalidArgument(
-            "a cluster that has been scaled, or has replicas, cannot run with --ray-address: use psctl join"
-        )
-    if size != asked:
-        text = f"this cluster has been scaled: it has {describe_size(*size)}, not {describe_size(*asked)}"
-        events.tell(sys.stdout.fileno(), warning=text)
-
-
 def main() -> None:
     launch = LaunchSettings.from_json(sys.stdin.readline())
     _announce_compiling()
@@ -83,10 +50,12 @@ def main() -> None:
         load_kernels()
         return
     from embedps_server.launch.checkpoint_probe import CheckpointProbe
+    from embedps_server.launch.start_check import check_start
 
     cluster, data_dir = launch.cluster, Path(launch.node.data_dir)
     try:
-        _check_numbers(cluster, data_dir)
+        if warning := check_start(cluster, data_dir):
+            events.tell(sys.stdout.fileno(), warning=warning)
     except Exception as error:
         events.tell_failure(sys.stdout.fileno(), error)
         return

@@ -249,6 +249,7 @@ def up(
 
 
 def _check_replication(cluster: ClusterSettings, repair_after: float | None, scaled_to: int | None) -> None:
+    """`scaled_to` is the present number of replicas, if the cluster has ever been scaled."""
     is_scaled = scaled_to is not None
     check_replicas(scaled_to or cluster.replicas, cluster.min_replicas, cluster.durability)
     if cluster.ray_address and (cluster.replicas > 1 or cluster.catalog):
