@@ -53,9 +53,10 @@ class Target:
             )
         import embedps
 
+        timeout = min(LONGEST_TIMEOUT, self.timeout)
         try:
             return embedps.connect(
-                self.address, token=self.token, ca_file=self.ca_file, timeout=self.timeout, **options
+                self.address, token=self.token, ca_file=self.ca_file, timeout=timeout, **options
             )
         except Unavailable as error:
             hint = "" if self.ca_file else ". If the cluster uses TLS, pass --ca-file"
