@@ -6,7 +6,8 @@ import pytest
 
 from embedps import DataLoss, InvalidArgument
 from embedps_server.launch.nodes import draining
-from embedps_server.launch.placement import Epoch, Placement, check_has_had
+from embedps_server.launch.placement import Epoch, Placement
+from embedps_server.launch.sizes import check_has_had
 from embedps_server.layout import Formation, Layout
 from tests.support.planned_nodes import CLUSTER, PORT, World
 

@@ -26,7 +26,7 @@ class Advice(NamedTuple):
 
 
 class Patience:
-    """With a new process that cannot start."""
+    """How long a new process may fail to start, before its scaling or move is given up."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -36,6 +36,9 @@ class Patience:
         now = self._clock.monotonic()
         self._since = (now if self._since is None else self._since) if problem else None
         return self._since is not None and now - self._since >= _FAILING_SECONDS
+
+    def renew(self) -> None:
+        self._since = None
 
     def advice(self, problem: str) -> Advice:
         return Advice(problem, Unavailable(problem) if self.has_run_out(problem) else None)

@@ -94,7 +94,7 @@ class OwnShards(FixedShards):
         if layout and layout.is_scaling and not advice.refusal:
             advice = self._patience.advice(self._problem())
         else:
-            self._patience.has_run_out("")
+            self._patience.renew()
         unstored = self._file.remember(self.placement, has_catalog=layout is not None)
         # A cluster that had nodes may have been stopped in the middle of a move.
         advice = advice._replace(ends_move=layout.move if layout else None)

@@ -1,14 +1,15 @@
 """Where the replicas that a catalog needs run, and on which ports. It does no I/O."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from embedps._core.errors import DataLoss, InvalidArgument
+from embedps._core.errors import DataLoss
+from embedps.v1.storage_pb2 import Move
 from embedps_server.config import FIRST_EPOCH, ShardAddress
 from embedps_server.launch.posts import Post, seat_name
 from embedps_server.launch.sites import Site
-from embedps_server.launch.sizes import Size, describe_size
+from embedps_server.launch.sizes import Size, are_among, describe_size
 from embedps_server.layout import Formation, Layout
 from embedps_server.machine.addresses import LOOPBACK, join_address
 
@@ -43,6 +44,12 @@ class Epoch:
     @property
     def is_placed(self) -> bool:
         return len(self.places) == self.formation.seats
+
+    def seat_of(self, move: Move) -> int:
+        return move.replica * self.formation.shards + move.shard
+
+    def seats_on(self, identity: str) -> list[int]:
+        return [seat for seat, site in enumerate(self.sites) if site.identity == identity]
 
     def name_of(self, seat: int) -> str:
         return seat_name(seat, self.formation.shards, self.formation.epoch)
@@ -166,25 +173,12 @@ class Placement:
         return self.present.formation if self.sizes else self.present.formation._replace(replicas=replicas)
 
 
-def _are_among(sizes: Sequence[Size], shards: int, replicas: int) -> bool:
-    return any(size[0] == shards for size in sizes) and any(size[1] == replicas for size in sizes)
-
-
 def placement_at_start(stored: Placement | None, shards: int, replicas: int) -> Placement:
     """For a head that is given these numbers. Its catalog has the last word."""
-    if stored and _are_among(stored.sizes, shards, replicas):
+    if stored and are_among(stored.sizes, shards, replicas):
         return stored
     if stored is None or all(epoch.formation.shards != shards for epoch in stored.epochs):
         return Placement(Epoch(Formation(FIRST_EPOCH, shards, replicas)))
     formation = stored.present.formation
     raised = formation._replace(replicas=max(replicas, formation.replicas))
     return replace(stored, present=Epoch(raised, stored.present.places))
-
-
-def check_has_had(sizes: Sequence[Size], present: Size, shards: int, replicas: int) -> None:
-    """A file that starts a cluster need not be edited when that is scaled, but it cannot scale it."""
-    if not _are_among(sizes, shards, replicas):
-        raise InvalidArgument(
-            f"this cluster has been scaled to {describe_size(*present)}, and cannot start with "
-            f"--shards {shards} --replicas {replicas}: start it as it is, and then use psctl scale"
-        )

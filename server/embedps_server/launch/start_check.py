@@ -7,10 +7,9 @@ from embedps.v1.storage_pb2 import Catalog
 from embedps_server.config import FIRST_EPOCH
 from embedps_server.coordinator.catalog import read_catalog
 from embedps_server.coordinator.ledger import check_fits
-from embedps_server.launch.placement import check_has_had
 from embedps_server.launch.placement_file import recall_placement
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, check_replicas
-from embedps_server.launch.sizes import Size, describe_size
+from embedps_server.launch.sizes import Size, check_has_had, describe_size
 from embedps_server.layout import layout_of, present_formation
 from embedps_server.machine.disk import Disk
 

@@ -39,12 +39,6 @@ def node_list(planner: Planner) -> NodeList:
     return listed
 
 
-def _seats_of(planner: Planner, site: Site) -> list[int]:
-    return [
-        seat for seat, each in enumerate(planner.placement.present.sites) if each.identity == site.identity
-    ]
-
-
 def _sites_without(planner: Planner, site: Site) -> list[Site]:
     """By seat, where the replicas would be if that node had none."""
     present = planner.placement.present
@@ -52,13 +46,12 @@ def _sites_without(planner: Planner, site: Site) -> list[Site]:
     takers = [
         each for each in open_sites(planner.placement, planner.roster) if each.identity != site.identity
     ]
-    for seat in _seats_of(planner, site):
+    for seat in present.seats_on(site.identity):
         if (target := seating.best_for(seat, takers)) is None:
+            or_scale = ", or have fewer replicas with psctl scale" if present.formation.replicas > 1 else ""
             raise InvalidArgument(
                 f"{plain_name(present.name_of(seat))} has nowhere to go: every other node is away, "
-                "is drained or has a replica of that shard. Add a node with psctl join"
-                + ", or have fewer replicas with psctl scale"
-                * (present.formation.replicas > 1)
+                f"is drained or has a replica of that shard. Add a node with psctl join{or_scale}"
             )
         seating.give(seat, target)
     return list(seating.sites.values())
@@ -69,7 +62,7 @@ def drain(planner: Planner, name: str, undo: bool, can_move: bool) -> None:
     node = find_node(planner.placement, name)
     if not undo and planner.layout and planner.layout.is_scaling:
         raise Unavailable("the cluster is being scaled: drain the node once that is over")
-    if not undo and not node.is_drained and _seats_of(planner, node.site):
+    if not undo and not node.is_drained and planner.placement.present.seats_on(node.site.identity):
         if not can_move:
             raise InvalidArgument(_NO_MOVES)
         _sites_without(planner, node.site)
@@ -89,7 +82,8 @@ def remove(planner: Planner, name: str, accept_loss: bool) -> None:
     planner.check_is_settled()
     placement, node = planner.placement, find_node(planner.placement, name)
     site, present = node.site, planner.placement.present
-    seats, heard = _seats_of(planner, site), next((e for e in planner.roster.up() if e.site == site), None)
+    seats = present.seats_on(site.identity)
+    heard = next((each for each in planner.roster.up() if each.site == site), None)
     if heard and seats:
         raise InvalidArgument(f"{name} is up and has replicas: first run psctl node drain {name}")
     if placement.coming and any(each.identity == site.identity for each in placement.coming.sites):

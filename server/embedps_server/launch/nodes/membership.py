@@ -88,7 +88,6 @@ def list_nodes(placement: Placement, up: Sequence[str]) -> NodeList:
     names, listed = names_of(nodes), NodeList()
     for node in nodes:
         site = node.site
-        seats = [seat for seat, each in enumerate(present.sites) if each.identity == site.identity]
         listed.nodes.add(
             name=names[site.identity],
             identity=site.identity,
@@ -96,6 +95,6 @@ def list_nodes(placement: Placement, up: Sequence[str]) -> NodeList:
             zone=site.zone,
             is_up=site.identity in up,
             is_drained=node.is_drained,
-            replicas=[plain_name(present.name_of(seat)) for seat in seats],
+            replicas=[plain_name(present.name_of(seat)) for seat in present.seats_on(site.identity)],
         )
     return listed

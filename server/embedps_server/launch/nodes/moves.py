@@ -42,7 +42,7 @@ class Moves:
     def next(self, placement: Placement, attendance: Attendance) -> Advice:
         """While none is under way."""
         self._done_since, self.problem, now = None, "", self._clock.monotonic()
-        self._patience.has_run_out("")
+        self._patience.renew()
         self._shunned = {node: shun for node, shun in self._shunned.items() if now < shun[0]}
         present, closed = placement.present, closed_nodes(placement)
         seating, up = Seating(present.formation, present.sites), {each.site for each in attendance.up()}
@@ -68,7 +68,7 @@ class Moves:
         self, move: Move, placement: Placement, attendance: Attendance, ports: NodePorts
     ) -> tuple[Placement, Advice]:
         present = placement.present
-        seat = move.replica * present.formation.shards + move.shard
+        seat = present.seat_of(move)
         if present.sites[seat].identity == move.node:
             return replace(placement, arrival=None), Advice(ends_move=move)
         self.under_way = plain_name(present.name_of(seat)), present.sites[seat].identity, move.node

@@ -12,9 +12,10 @@ from embedps._core.files import drafted
 from embedps.v1 import nodes_pb2
 from embedps.v1.nodes_pb2 import NodeOrders, Plan
 from embedps_server.config import Durability
-from embedps_server.launch.placement import Placement, check_has_had
+from embedps_server.launch.placement import Placement
 from embedps_server.launch.posts import Post
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
+from embedps_server.launch.sizes import check_has_had
 
 _FILE = "orders.json"
 

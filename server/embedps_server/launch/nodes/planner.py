@@ -77,7 +77,7 @@ class Planner:
         roster.nodes, roster.has_catalog = self._nodes(), self.layout is not None
         roster.is_scaling = self.layout is not None and self.layout.is_scaling
         roster.closed = closed_nodes(placement) | ({move.node} if move else set())
-        roster.moving = move.replica * placement.present.formation.shards + move.shard if move else None
+        roster.moving = placement.present.seat_of(move) if move else None
         roster.abandoned_for = move.node if move and move.stage == Move.ABANDONED else ""
 
     def ports(self) -> NodePorts:
@@ -153,7 +153,7 @@ class Planner:
         if layout.is_scaling:
             return self._scale()
         self._first_new_seat = self._scaling_since = None
-        self._patience.has_run_out("")
+        self._patience.renew()
         if not self.placement.present.is_placed:
             return Advice()
         if layout.move:
@@ -201,7 +201,7 @@ class Planner:
         for seat in seats:
             if problem := self.roster.process_on(sites[seat].identity, epoch.formation.epoch, seat).problem:
                 return self._patience.advice(f"on {sites[seat].host}, {problem}")
-        self._patience.has_run_out("")
+        self._patience.renew()
         away = next((seat for seat in seats if sites[seat].identity not in up), None)
         return Advice("" if away is None else f"{sites[away].host}, which has {epoch.name_of(away)}, is away")
 
