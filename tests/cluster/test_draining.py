@@ -7,9 +7,11 @@ from collections import Counter
 import pytest
 
 from embedps import DataLoss, InvalidArgument, NotFound, Unavailable
+from embedps.v1.shard_pb2 import ShardStatus
 from embedps.v1.storage_pb2 import Move
 from embedps_server.cli.commands.rebalance import promotions
 from embedps_server.launch.nodes import draining
+from embedps_server.launch.nodes.arrival_room import lack_of_room
 from tests.support.planned_nodes import World
 
 
@@ -72,10 +74,11 @@ def test_the_folder_that_a_single_replica_moved_from_never_displaces_the_new_one
     assert world.up["b"].folders["shard-0"][0] == world.lives[0]
 
 
-@pytest.mark.parametrize("fault", ["away", "cannot start"])
+@pytest.mark.parametrize("fault", ["away", "cannot start", "no room"])
 def test_a_move_that_fails_is_given_up_and_tried_on_another_node(fault):
     world = World(1, 1, "abc")
-    world.up["b"].problem = "no room" if fault == "cannot start" else ""
+    world.up["b"].problem = "the port is taken" if fault == "cannot start" else ""
+    world.up["b"].lack_of_room = "too little memory" if fault == "no room" else ""
     drain(world, "a")
     world.passes(2, copying=False)
     if fault == "away":
@@ -85,6 +88,48 @@ def test_a_move_that_fails_is_given_up_and_tried_on_another_node(fault):
         world.come_back("b")
     world.passes(2)
     assert world.folders() == world.running() == {"c": ["shard-0"]}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "target", "lack"),
+    [
+        ((50, 100), {}, ""),
+        ((101, 0), {}, "shard 0 would hold about 101 bytes"),
+        ((50, 101), {}, "shard 1 holds about 101 bytes"),
+        ((50, 0), {"free_memory": 49}, "50 bytes of memory"),
+        ((50, 0), {"free_disk": 99}, "100 bytes of disk"),
+        ((50, None), {}, ""),
+        ((None, 0), {}, None),
+        ((50, 0), None, None),
+        ((None, 101), {"revision": 1}, ""),
+    ],
+)
+def test_a_node_needs_room_for_the_replica_that_comes_and_for_those_that_it_has(sizes, target, lack):
+    """`sizes` are by shard, and None is a process that does not answer."""
+    world = World(2, 1, "ab")
+    drain(world, "a")
+    world.passes(2, copying=False)
+    arrival, present = world.planner.placement.arrival, world.planner.placement.present
+
+    def ask(place, _request):
+        if place == arrival.place:
+            room = {"memory_budget": 100, "free_memory": 100, "free_disk": 200}
+            return None if target is None else ShardStatus(**room | target)
+        size = sizes[present.places.index(place)]
+        return None if size is None else ShardStatus(tables=[{"bytes": size}])
+
+    found = lack_of_room(arrival, present, ask)
+    assert lack in found if lack else found == lack
+
+
+def test_an_arrival_has_the_budget_that_it_will_keep():
+    world = World(4, 2, "abc")
+    world.join("d")
+    drain(world, "a")
+    world.passes(2, copying=False)
+    (arrival,) = world.up["d"].posts.values()
+    world.passes(20)
+    assert {post.neighbours for post in world.up["d"].posts.values()} == {arrival.neighbours}
 
 
 @pytest.mark.parametrize("way", ["removed", "replaced", "promoted"])

@@ -23,6 +23,7 @@ class Node:
         self.report = NodeReport(**{"identity": name, "host": name, **report})
         # By name. A folder is its life and its cluster.
         self.posts, self.folders, self.problem = {}, {}, ""
+        self.lack_of_room = ""
         # The posts that it has ended.
         self.ended = []
         self.restart()
@@ -93,6 +94,9 @@ class World:
 
     def is_whole(self):
         return self.whole
+
+    def lack_of_room(self, arrival):
+        return (self.up | self.away)[arrival.place.site.identity].lack_of_room
 
     def join(self, name, **report):
         self.up[name] = Node(name, **report)

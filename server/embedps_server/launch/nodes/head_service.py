@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +12,16 @@ from embedps._core.errors import Error, InvalidArgument, Unavailable
 from embedps.v1 import nodes_pb2
 from embedps.v1.admin_pb2 import NodeList
 from embedps.v1.nodes_pb2 import NodeOrders, NodeReport
-from embedps.v1.storage_pb2 import Catalog
+from embedps.v1.storage_pb2 import Catalog, Move
 from embedps_server.config import Listener, Security
 from embedps_server.coordinator.catalog import read_catalog
 from embedps_server.launch.advice import Advice, advise
+from embedps_server.launch.nodes.arrival_room import ArrivalRoom
 from embedps_server.launch.nodes.draining import node_list
 from embedps_server.launch.nodes.orders import plan_of
 from embedps_server.launch.nodes.planner import Planner
 from embedps_server.launch.nodes.wholeness import Wholeness
-from embedps_server.launch.placement import Placement, placement_at_start
+from embedps_server.launch.placement import Arrival, Placement, placement_at_start
 from embedps_server.launch.placement_file import PlacementFile, recall_placement
 from embedps_server.launch.polling import Polling
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
@@ -54,9 +56,14 @@ class HeadService:
         self._first_cluster = catalog.latest.cluster if catalog else 0
         # Why the last step could not store the placement.
         self._unstored = ""
-        self._step()
-        self._host = Host(Listener(node.host, cluster.join_port), Security(join_token))
-        self._host.start([(nodes_pb2.DESCRIPTOR.services_by_name["Head"], self)])
+        self._room = ArrivalRoom(cluster.port, node)
+        try:
+            self._step()
+            self._host = Host(Listener(node.host, cluster.join_port), Security(join_token))
+            self._host.start([(nodes_pb2.DESCRIPTOR.services_by_name["Head"], self)])
+        except BaseException:
+            self._room.stop()
+            raise
         self._polling, self._wholeness = Polling(self._step), Wholeness(lambda: self.coordinator)
 
     def recalled(self) -> Placement:
@@ -85,6 +92,9 @@ class HeadService:
     def is_whole(self) -> bool:
         return self._wholeness.was_seen_under(self._planner.layout)
 
+    def lack_of_room(self, arrival: Arrival) -> str | None:
+        return self._room.lack(arrival)
+
     def _step(self) -> None:
         coordinator, advice = self.coordinator, Advice()
         layout = coordinator.layout() if coordinator else self._first_layout
@@ -96,6 +106,11 @@ class HeadService:
                 planner.do_without_catalog()
             placement, is_confused = planner.placement, planner.confusion is not None
         self._unstored = self._store(placement)
+        self._room.follow(placement)
+        is_moved = layout and layout.move and layout.move.stage == Move.DONE
+        if placement.arrival and not is_moved and self.lack_of_room(placement.arrival) != "":
+            # The primary starts to copy once the coordinator has the address.
+            placement = replace(placement, arrival=None)
         if coordinator and is_confused:
             coordinator.relocate((), placement.present.formation.epoch)
         elif coordinator:
@@ -219,4 +234,5 @@ class HeadService:
             self.catch_up()
         self._polling.stop()
         self._wholeness.stop()
+        self._room.stop()
         self._host.stop()

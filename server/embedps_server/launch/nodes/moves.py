@@ -18,7 +18,7 @@ from embedps_server.launch.posts import plain_name
 
 log = logging.getLogger("embedps")
 
-# For how long a node gets no further replica, after one could not start there.
+# For how long a node gets no further replica, after one could not start or had no room there.
 _SHUNNED_SECONDS = 30.0
 # For how long one request to rebalance holds.
 _REBALANCE_SECONDS = 3.0
@@ -91,6 +91,8 @@ class Moves:
         is_source_away = attendance.silence_of(present.sites[seat].identity) >= AWAY_SECONDS
         if is_source_away and not self._replication.can_do_without(seat):
             return placement, self._give_up(move, f"{present.sites[seat].host} is away")
+        if move.stage == Move.COPYING and (lack := self._replication.lack_of_room(arrival)):
+            return placement, self._give_up(move, lack)
         self.problem = attendance.process_on(move.node, present.formation.epoch, seat).problem
         is_failing = self._patience.has_run_out(self.problem)
         return placement, self._give_up(move, self.problem) if is_failing else Advice()

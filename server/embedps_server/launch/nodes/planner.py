@@ -17,6 +17,7 @@ from embedps_server.launch.nodes.replica_roster import ReplicaRoster, Replicatio
 from embedps_server.launch.nodes.roster import Roster
 from embedps_server.launch.nodes.spreading import Seating
 from embedps_server.launch.placement import Epoch, Placement
+from embedps_server.launch.posts import Post
 from embedps_server.launch.settings import ClusterSettings
 from embedps_server.launch.shard_folders import epochs_with_rows
 from embedps_server.layout import Layout
@@ -113,8 +114,16 @@ class Planner:
     def _orders_for(self, report: NodeReport) -> NodeOrders:
         roster, placement, identity = self.roster, self.placement, report.identity
         seats, neighbours = roster.seats_of(identity), roster.neighbours_of(identity)
+
+        def with_neighbours(post: Post) -> Post:
+            if not post.is_coming:
+                return replace(post, neighbours=neighbours)
+            # The second process of a move has at once the budget that it will keep, which is checked.
+            is_arrival = post.epoch == placement.present.formation.epoch
+            return replace(post, neighbours=max(post.neighbours, neighbours)) if is_arrival else post
+
         posts = [
-            post if post.is_coming else replace(post, neighbours=neighbours)
+            with_neighbours(post)
             for site, post in placement.posts()
             if site.identity == identity and (post.is_coming or post.seat in seats)
         ]

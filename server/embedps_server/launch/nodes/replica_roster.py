@@ -13,6 +13,7 @@ from typing import Protocol
 from embedps._core.clock import Clock
 from embedps_server.launch.nodes.attendance import AWAY_SECONDS, Attendance, Heard
 from embedps_server.launch.nodes.spreading import Seating
+from embedps_server.launch.placement import Arrival
 from embedps_server.launch.shard_folders import is_ours
 from embedps_server.launch.sites import Site
 from embedps_server.layout import Formation
@@ -21,7 +22,7 @@ log = logging.getLogger("embedps")
 
 
 class Replication(Protocol):
-    """What the coordinator knows; see `CoordinatorServer`."""
+    """What the head knows of the replicas; see `CoordinatorServer` and `ArrivalRoom`."""
 
     def is_sure(self) -> bool:
         """False if another may be in charge. Nothing moves or is deleted then."""
@@ -35,6 +36,8 @@ class Replication(Protocol):
     def all_in_step(self) -> bool: ...
 
     def is_whole(self) -> bool: ...
+
+    def lack_of_room(self, arrival: Arrival) -> str | None: ...
 
 
 class _Claim(enum.IntEnum):
