@@ -109,7 +109,7 @@ def test_a_node_needs_room_for_the_replica_that_comes_and_for_those_that_it_has(
     world = World(2, 1, "ab")
     drain(world, "a")
     world.passes(2, copying=False)
-    arrival, present = world.planner.placement.arrival, world.planner.placement.present
+    arrival, present = world.planner.site_map.arrival, world.planner.site_map.present
 
     def ask(place, _request):
         if place == arrival.place:

@@ -6,7 +6,7 @@ import pytest
 
 from embedps import DataLoss, InvalidArgument
 from embedps_server.launch.nodes import draining
-from embedps_server.launch.placement import Epoch, Placement
+from embedps_server.launch.site_map import EpochPlaces, SiteMap
 from embedps_server.launch.sizes import check_has_had
 from embedps_server.layout import Formation, Layout
 from tests.support.planned_nodes import CLUSTER, PORT, World
@@ -16,7 +16,7 @@ TWO = {"a": ["shard-0"], "b": ["shard-1"]}
 
 
 def ports(world):
-    return [PORT + place.offset for place in world.planner.placement.present.places]
+    return [PORT + place.offset for place in world.planner.site_map.present.places]
 
 
 @pytest.fixture
@@ -74,20 +74,20 @@ def test_a_node_that_was_away_loses_its_old_folders_but_not_another_clusters(wor
 
 
 @pytest.mark.parametrize("is_from_during", [False, True])
-@pytest.mark.parametrize("with_its_placement", [False, True])
-def test_an_old_copy_of_the_catalog_deletes_no_later_rows(is_from_during, with_its_placement):
+@pytest.mark.parametrize("with_its_site_map", [False, True])
+def test_an_old_copy_of_the_catalog_deletes_no_later_rows(is_from_during, with_its_site_map):
     world = World(2, 1, "ab")
     world.join("c")
-    old = world.layout, world.planner.placement
+    old = world.layout, world.planner.site_map
     world.begin_scaling(3, 1)
     world.passes(2)
-    old = (world.layout, world.planner.placement) if is_from_during else old
+    old = (world.layout, world.planner.site_map) if is_from_during else old
     world.end_scaling()
     world.passes(2)
     world.layout, world.whole = old[0], False
-    world.new_head(old[1] if with_its_placement else None)
+    world.new_head(old[1] if with_its_site_map else None)
     world.passes(10)
-    if not (is_from_during and with_its_placement):
+    if not (is_from_during and with_its_site_map):
         assert "catalog is" in str(world.planner.confusion or world.planner.sign_of_old_catalog())
         assert world.running() == THREE
     # A scaling that is given up, with the number of the epoch that has the rows.
@@ -118,8 +118,8 @@ def test_a_grown_cluster_starts_no_shard_empty_while_one_of_its_nodes_is_away(wo
 
 
 def test_without_a_catalog_an_earlier_epoch_has_the_numbers_that_were_given():
-    placement = Placement(Epoch(Formation(2, 3, 1)), sizes=((2, 1), (3, 1)))
-    assert placement.without_catalog({1}, (2, 1)).present.formation == (1, 2, 1)
+    site_map = SiteMap(EpochPlaces(Formation(2, 3, 1)), sizes=((2, 1), (3, 1)))
+    assert site_map.without_catalog({1}, (2, 1)).present.formation == (1, 2, 1)
 
 
 @pytest.mark.parametrize("has_its_file", [True, False])
@@ -209,9 +209,9 @@ def test_a_head_may_be_given_any_numbers_that_the_cluster_has_had(world):
     world.passes()
     world.scale(4, 2)
     world.new_head()
-    placement = world.planner.placement
-    assert placement.formation_for(replicas=1) == (3, 4, 2)
+    site_map = world.planner.site_map
+    assert site_map.formation_for(replicas=1) == (3, 4, 2)
     for numbers in [(2, 1), (3, 1), (4, 2), (2, 2)]:
-        check_has_had(placement.sizes, placement.present.size, *numbers)
+        check_has_had(site_map.sizes, site_map.present.size, *numbers)
     with pytest.raises(InvalidArgument, match="scaled to 4 shards of 2 replicas"):
-        check_has_had(placement.sizes, placement.present.size, 5, 2)
+        check_has_had(site_map.sizes, site_map.present.size, 5, 2)

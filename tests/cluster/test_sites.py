@@ -6,9 +6,9 @@ import pytest
 
 from embedps._core.errors import DataLoss, InvalidArgument
 from embedps_server.launch.left_overs import discard, empty_the_bin
-from embedps_server.launch.placement import Arrival, Epoch, KnownNode, Place, Placement
-from embedps_server.launch.placement_file import PlacementFile, recall_placement
 from embedps_server.launch.shard_folders import is_empty, mark_outdated, refuse_outdated, shard_folders
+from embedps_server.launch.site_map import Arrival, EpochPlaces, KnownNode, Place, SiteMap
+from embedps_server.launch.site_map_file import SiteMapFile, recall_site_map
 from embedps_server.launch.sites import Site, assign_sites
 from embedps_server.layout import Formation
 
@@ -47,7 +47,7 @@ def test_the_releases_nodes_are_known_by_their_address_and_folders(tmp_path):
         '[{"host": "a", "pin": "embedps-1", "on_loopback": false},'
         ' {"host": "a", "pin": "embedps-2", "on_loopback": false}]'
     )
-    present = recall_placement(tmp_path).present
+    present = recall_site_map(tmp_path).present
     assert assign_sites(2, {A: [1]}, present.sites) == {1: A}
     assert [each.address for each in present.addresses(7780)] == ["a:7781", "a:7782"]
 
@@ -79,32 +79,32 @@ def test_an_outdated_folder_counts_for_nothing_and_is_refused(tmp_path):
         refuse_outdated(tmp_path / "shard-0")
 
 
-def test_the_placement_is_remembered_and_damage_is_named(tmp_path):
+def test_the_site_map_is_remembered_and_damage_is_named(tmp_path):
     zoned = Site("d", "pin-d", True, zone="north")
-    placement = Placement(
-        present=Epoch(Formation(2, 1, 2), (Place(B, 3), Place(zoned, 4))),
-        coming=Epoch(Formation(4, 2, 1), (Place(A, 1),)),
+    site_map = SiteMap(
+        present=EpochPlaces(Formation(2, 1, 2), (Place(B, 3), Place(zoned, 4))),
+        coming=EpochPlaces(Formation(4, 2, 1), (Place(A, 1),)),
         arrival=Arrival(1, Place(C, 2)),
         has_had_replicas=True,
         sizes=((1, 2), (2, 1)),
         nodes=(KnownNode(A, is_drained=True), KnownNode(zoned, removed_start=2**63)),
         has_shrunk=True,
     )
-    assert recall_placement(tmp_path) is None
+    assert recall_site_map(tmp_path) is None
     (tmp_path / "placement.json").write_text("[{")
     with pytest.raises(DataLoss, match=r"placement\.json is damaged"):
-        recall_placement(tmp_path)
-    assert PlacementFile(tmp_path).remember(placement) == ""
-    assert recall_placement(tmp_path) == placement
+        recall_site_map(tmp_path)
+    assert SiteMapFile(tmp_path).remember(site_map) == ""
+    assert recall_site_map(tmp_path) == site_map
 
 
-def test_a_mistyped_number_of_shards_does_not_replace_the_placement(tmp_path):
-    two, three = (Placement(Epoch(Formation(1, shards, 1))) for shards in (2, 3))
-    PlacementFile(tmp_path).remember(two, has_catalog=False)
-    PlacementFile(tmp_path).remember(three, has_catalog=False)
-    assert recall_placement(tmp_path) == two
-    PlacementFile(tmp_path).remember(three, has_catalog=True)
-    assert recall_placement(tmp_path) == three
+def test_a_mistyped_number_of_shards_does_not_replace_the_site_map(tmp_path):
+    two, three = (SiteMap(EpochPlaces(Formation(1, shards, 1))) for shards in (2, 3))
+    SiteMapFile(tmp_path).remember(two, has_catalog=False)
+    SiteMapFile(tmp_path).remember(three, has_catalog=False)
+    assert recall_site_map(tmp_path) == two
+    SiteMapFile(tmp_path).remember(three, has_catalog=True)
+    assert recall_site_map(tmp_path) == three
 
 
 @pytest.mark.parametrize("kind", ["link", "mount point"])

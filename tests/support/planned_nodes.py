@@ -8,10 +8,10 @@ from embedps.v1.storage_pb2 import Move
 from embedps_server.launch.advice import Advice
 from embedps_server.launch.nodes.orders import post_from
 from embedps_server.launch.nodes.planner import Planner
-from embedps_server.launch.placement import placement_at_start
-from embedps_server.launch.placement_file import placement_from_json, placement_to_json
 from embedps_server.launch.posts import parse_name
 from embedps_server.launch.settings import ClusterSettings
+from embedps_server.launch.site_map import site_map_at_start
+from embedps_server.launch.site_map_file import site_map_from_json, site_map_to_json
 from embedps_server.layout import Formation, Layout
 
 CLUSTER, PORT = 77, 7780
@@ -70,12 +70,12 @@ class World:
         self.new_head()
         self.passes(2)
 
-    def new_head(self, placement=None):
-        """By default with the last one's placement, as read from its file."""
-        if placement is None and self.planner:
-            placement = placement_from_json(placement_to_json(self.planner.placement))
-        placement = placement_at_start(placement or None, self.cluster.shards, self.cluster.replicas)
-        self.planner = Planner(self.cluster, placement, self, SimpleNamespace(monotonic=lambda: self.now))
+    def new_head(self, site_map=None):
+        """By default with the last one's site map, as read from its file."""
+        if site_map is None and self.planner:
+            site_map = site_map_from_json(site_map_to_json(self.planner.site_map))
+        site_map = site_map_at_start(site_map or None, self.cluster.shards, self.cluster.replicas)
+        self.planner = Planner(self.cluster, site_map, self, SimpleNamespace(monotonic=lambda: self.now))
 
     def is_sure(self):
         return self.sure
@@ -117,14 +117,14 @@ class World:
             for node in self.up.values():
                 if (orders := self.planner.hear(node.fresh_report())) is not None:
                     node.obey(orders)
-            offsets = [post.offset for _, post in self.planner.placement.posts()]
+            offsets = [post.offset for _, post in self.planner.site_map.posts()]
             assert len(set(offsets)) == len(offsets)
-        return "".join(site.identity for site in self.planner.placement.present.sites)
+        return "".join(site.identity for site in self.planner.site_map.present.sites)
 
     def _follow(self, copying):
         if self.layout is None:
             return self.planner.do_without_catalog()
-        present, move = self.planner.placement.present, self.layout.move
+        present, move = self.planner.site_map.present, self.layout.move
         if move and move.stage == Move.COPYING and copying and move.node in self.up:
             seat = move.replica * present.formation.shards + move.shard
             if folder := self.up[move.node].folders.get(present.name_of(seat)):
@@ -140,7 +140,7 @@ class World:
             self.note_lives()
 
     def note_lives(self):
-        present, nodes = self.planner.placement.present, self.up | self.away
+        present, nodes = self.planner.site_map.present, self.up | self.away
         folders = (
             nodes[site.identity].folders[present.name_of(seat)] for seat, site in enumerate(present.sites)
         )

@@ -13,10 +13,10 @@ import psutil
 from embedps._core.errors import InvalidArgument, NotFound, Unavailable
 from embedps.v1 import admin_pb2
 from embedps_server.launch import logs, named_actors
-from embedps_server.launch.placement import Epoch
 from embedps_server.launch.posts import plain_name, shard_name
 from embedps_server.launch.ray_node import KEEPER_VARIABLE
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings
+from embedps_server.launch.site_map import EpochPlaces
 from embedps_server.rpc.hosting import after_reply
 
 log = logging.getLogger("embedps")
@@ -25,7 +25,7 @@ ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
 
 
 class ShardProcesses(Protocol):
-    def present(self) -> Epoch: ...
+    def present(self) -> EpochPlaces: ...
 
     def read_logs(self, request: admin_pb2.ReadLogsRequest) -> list[admin_pb2.Log]:
         """Those of the request's sources that are shards, and can be read."""

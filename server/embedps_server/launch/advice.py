@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from embedps._core.clock import Clock
 from embedps._core.errors import Error, Unavailable
 from embedps.v1.storage_pb2 import Move
-from embedps_server.launch.placement import Placement
+from embedps_server.launch.site_map import SiteMap
 
 if TYPE_CHECKING:
     from embedps_server.coordinator.server import CoordinatorServer
@@ -45,10 +45,10 @@ class Patience:
 
 
 def advise(
-    coordinator: "CoordinatorServer", port: int, placement: Placement, advice: Advice, unstored: str
+    coordinator: "CoordinatorServer", port: int, site_map: SiteMap, advice: Advice, unstored: str
 ) -> None:
-    """`unstored` is why the placement could not be stored. Nothing may be committed on its word then."""
-    present, coming = placement.present, placement.coming
+    """`unstored` is why the site map could not be stored. Nothing may be committed on its word then."""
+    present, coming = site_map.present, site_map.coming
     coordinator.relocate(present.addresses(port), present.formation.epoch)
     coordinator.set_obstacle(unstored or advice.obstacle)
     if advice.refusal:
@@ -57,8 +57,8 @@ def advise(
         return
     if coming:
         coordinator.relocate(coming.addresses(port), coming.formation.epoch)
-    if placement.arrival:
-        coordinator.relocate_arrival(placement.arrival.place.address(port))
+    if site_map.arrival:
+        coordinator.relocate_arrival(site_map.arrival.place.address(port))
     if advice.ends_move:
         coordinator.end_move(advice.ends_move)
     elif advice.new_move:

@@ -10,10 +10,10 @@ import ray
 from embedps._core.errors import DataLoss, Error
 from embedps_server.config import CoordinatorConfig, ShardAddress
 from embedps_server.launch.actors import ActorState, Server, ServerActor
-from embedps_server.launch.placement import Placement
-from embedps_server.launch.placement_file import recall_placement
 from embedps_server.launch.ray_node import STOP_FILE
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
+from embedps_server.launch.site_map import SiteMap
+from embedps_server.launch.site_map_file import recall_site_map
 from embedps_server.machine.addresses import join_address
 
 if TYPE_CHECKING:
@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 class _CoordinatorActor(ServerActor):
     _coordinator: "CoordinatorServer | None" = None
 
-    def _serve(self, placement: Placement, shards: "ShardProcesses") -> "CoordinatorServer":
+    def _serve(self, site_map: SiteMap, shards: "ShardProcesses") -> "CoordinatorServer":
         from embedps_server.coordinator.server import CoordinatorServer
         from embedps_server.launch.admin import ADMIN_SERVICE, Admin
 
         cluster, node = self._cluster, self._node
         formation, addresses = (
-            placement.formation_for(cluster.replicas),
-            placement.present.addresses(cluster.port),
+            site_map.formation_for(cluster.replicas),
+            site_map.present.addresses(cluster.port),
         )
         config = CoordinatorConfig(
             listener=self._listener(0),
@@ -75,7 +75,7 @@ class _CoordinatorActor(ServerActor):
     def is_reported_in_step(self) -> bool:
         return bool(self._coordinator and self._coordinator.all_in_step())
 
-    def placement(self) -> Placement | None:
+    def site_map(self) -> SiteMap | None:
         """None until it has been compared with the catalog, or there is none to compare it with."""
         raise NotImplementedError
 
@@ -83,18 +83,18 @@ class _CoordinatorActor(ServerActor):
 class CoordinatorOfActors(_CoordinatorActor):
     """Its shards are actors on the same Ray."""
 
-    def __init__(self, cluster: ClusterSettings, node: NodeSettings, placement: Placement) -> None:
-        self._first_placement = placement
+    def __init__(self, cluster: ClusterSettings, node: NodeSettings, site_map: SiteMap) -> None:
+        self._first_site_map = site_map
         self._is_restart = ray.get_runtime_context().was_current_actor_reconstructed
         self._shards: FixedShards | None = None
         super().__init__(COORDINATOR, cluster, node)
 
-    def _latest_placement(self) -> Placement:
+    def _latest_site_map(self) -> SiteMap:
         """After a restart, the file's. On a full disk there may be none, and then nothing has changed."""
         with contextlib.suppress(DataLoss):
-            if (stored := recall_placement(self._node.data_dir)) and self._is_restart:
+            if (stored := recall_site_map(self._node.data_dir)) and self._is_restart:
                 return stored
-        return self._first_placement
+        return self._first_site_map
 
     def _create(self) -> Server:
         from embedps_server.launch.own_shards import FixedShards, OwnShards
@@ -102,10 +102,10 @@ class CoordinatorOfActors(_CoordinatorActor):
 
         cluster, node = self._cluster, self._node
         if cluster.ray_address:
-            shards, log_folder = FixedShards(self._first_placement), None
+            shards, log_folder = FixedShards(self._first_site_map), None
         else:
-            shards, log_folder = OwnShards(cluster, node, self._latest_placement()), node.logs
-        server = self._serve(shards.placement, ShardActors(log_folder, shards))
+            shards, log_folder = OwnShards(cluster, node, self._latest_site_map()), node.logs
+        server = self._serve(shards.site_map, ShardActors(log_folder, shards))
         self._shards = shards
         shards.follow(server)
         return server
@@ -117,8 +117,8 @@ class CoordinatorOfActors(_CoordinatorActor):
         if self._shards:
             self._shards.stop()
 
-    def placement(self) -> Placement | None:
-        return self._shards.placement if self._shards and self._shards.has_compared else None
+    def site_map(self) -> SiteMap | None:
+        return self._shards.site_map if self._shards and self._shards.has_compared else None
 
 
 class CoordinatorOfNodes(_CoordinatorActor):
@@ -138,10 +138,10 @@ class CoordinatorOfNodes(_CoordinatorActor):
         if self._head is None and cluster.catalog:
             self._head = SharedHead(cluster, node, token, self._leave, self._is_head)
         head = self._head = self._head or HeadService(cluster, node, token, self._leave)
-        if (placement := head.first_placement()) is None:
+        if (site_map := head.first_site_map()) is None:
             return None
-        self._formation = placement.formation_for(cluster.replicas)
-        head.coordinator = server = self._serve(placement, JoinedShards(head, cluster, token))
+        self._formation = site_map.formation_for(cluster.replicas)
+        head.coordinator = server = self._serve(site_map, JoinedShards(head, cluster, token))
         return server
 
     def _refusal(self) -> Error | None:
@@ -152,8 +152,8 @@ class CoordinatorOfNodes(_CoordinatorActor):
         coordinator, head = self._coordinator, self._head
         if coordinator and head and coordinator.charge and not coordinator.cluster_id():
             with contextlib.suppress(DataLoss):
-                placement = head.first_placement()
-                if placement and placement.formation_for(self._cluster.replicas) != self._formation:
+                site_map = head.first_site_map()
+                if site_map and site_map.formation_for(self._cluster.replicas) != self._formation:
                     self._exit("there is no catalog, and the shards are not those that it started with")
 
     def _before_stopping(self) -> None:
@@ -166,8 +166,8 @@ class CoordinatorOfNodes(_CoordinatorActor):
     def is_reported_in_step(self) -> bool:
         return bool(self._head and self._head.is_reported_in_step())
 
-    def placement(self) -> Placement | None:
-        return self._head.placement if self._head else None
+    def site_map(self) -> SiteMap | None:
+        return self._head.site_map if self._head else None
 
     def obstacles(self) -> dict[int, str] | None:
         """See `Attendance.obstacles`. None until the coordinator serves, and the shards have places."""

@@ -11,9 +11,9 @@ from embedps_server.launch import named_actors
 from embedps_server.launch.actors import ActorState, ShardActor
 from embedps_server.launch.coordinator_actors import CoordinatorOfActors, CoordinatorOfNodes
 from embedps_server.launch.events import Announcer
-from embedps_server.launch.placement import Placement
-from embedps_server.launch.placement_file import PlacementFile
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
+from embedps_server.launch.site_map import SiteMap
+from embedps_server.launch.site_map_file import SiteMapFile
 from embedps_server.launch.sites import waiting_for_its_node
 from embedps_server.machine.addresses import join_address
 
@@ -23,45 +23,45 @@ _POLL_S = 0.05
 _ANSWER_S = 1.0
 
 
-def deploy_here(cluster: ClusterSettings, node: NodeSettings, placement: Placement, say: Announcer) -> None:
+def deploy_here(cluster: ClusterSettings, node: NodeSettings, site_map: SiteMap, say: Announcer) -> None:
     # The coordinator tries again.
-    if failure := PlacementFile(node.data_dir).remember(placement, has_catalog=False):
+    if failure := SiteMapFile(node.data_dir).remember(site_map, has_catalog=False):
         say.warn(failure)
-    _create_actors(cluster, node, placement)
+    _create_actors(cluster, node, site_map)
     if cluster.catalog and not _within_patience("knows_who_is_in_charge"):
         say.warn(_waiting_for_etcd(cluster))
         return
-    # The catalog may have got further than the placement, and then the coordinator ends some of them.
-    while not (_has_got(COORDINATOR, lambda state: state.serving) and (placement := _ask("placement"))):
+    # The catalog may have got further than the site map, and then the coordinator ends some of them.
+    while not (_has_got(COORDINATOR, lambda state: state.serving) and (site_map := _ask("site_map"))):
         time.sleep(_POLL_S)
-    while not all(_has_got(name, lambda state: state.serving) for name in placement.present.names()):
-        placement = _ask("placement") or placement
-    if placement.heals:
+    while not all(_has_got(name, lambda state: state.serving) for name in site_map.present.names()):
+        site_map = _ask("site_map") or site_map
+    if site_map.heals:
         _wait_until_in_step(say)
 
 
 def deploy_on_ray(
-    cluster: ClusterSettings, node: NodeSettings, placement: Placement, head: str, say: Announcer
+    cluster: ClusterSettings, node: NodeSettings, site_map: SiteMap, head: str, say: Announcer
 ) -> None:
     """`head` and the sites' identities are the resources that tell Ray's nodes apart."""
-    _create_actors(cluster, node, placement, head)
-    pins = {post.name: site.identity for site, post in placement.posts()}
+    _create_actors(cluster, node, site_map, head)
+    pins = {post.name: site.identity for site, post in site_map.posts()}
     for name, pin in {**pins, COORDINATOR: head}.items():
         while not _has_got(name, lambda state: state.serving):
             if pin not in ray.cluster_resources():
                 say.warn(waiting_for_its_node(name))
                 break
-    if failure := PlacementFile(node.data_dir).remember(placement):
+    if failure := SiteMapFile(node.data_dir).remember(site_map):
         say.warn(failure)
 
 
 def _create_actors(
-    cluster: ClusterSettings, node: NodeSettings, placement: Placement, head: str | None = None
+    cluster: ClusterSettings, node: NodeSettings, site_map: SiteMap, head: str | None = None
 ) -> None:
-    for site, post in placement.posts():
+    for site, post in site_map.posts():
         there = replace(node, advertise=site.host)
         named_actors.create(ShardActor, post.name, cluster, there, post, on=head and site.identity)
-    named_actors.create(CoordinatorOfActors, COORDINATOR, cluster, node, placement, on=head)
+    named_actors.create(CoordinatorOfActors, COORDINATOR, cluster, node, site_map, on=head)
 
 
 def deploy_for_nodes(cluster: ClusterSettings, node: NodeSettings, join_token: str, say: Announcer) -> None:
@@ -82,7 +82,7 @@ def deploy_for_nodes(cluster: ClusterSettings, node: NodeSettings, join_token: s
         time.sleep(_POLL_S)
     for obstacle in dict.fromkeys(obstacles.values()):
         say.warn(obstacle)
-    if not obstacles and (cluster.replicas > 1 or ((placement := _ask("placement")) and placement.heals)):
+    if not obstacles and (cluster.replicas > 1 or ((site_map := _ask("site_map")) and site_map.heals)):
         _wait_until_in_step(say)
 
 

@@ -15,10 +15,10 @@ from embedps_server.config import FIRST_EPOCH
 from embedps_server.launch import named_actors
 from embedps_server.launch.deployment import deploy_on_ray
 from embedps_server.launch.events import Announcer
-from embedps_server.launch.placement import Epoch, Place, Placement
-from embedps_server.launch.placement_file import recall_placement
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
 from embedps_server.launch.shard_folders import shard_folders
+from embedps_server.launch.site_map import EpochPlaces, Place, SiteMap
+from embedps_server.launch.site_map_file import recall_site_map
 from embedps_server.launch.sites import Site, assign_sites
 from embedps_server.launch.warm_up import load_kernels
 from embedps_server.layout import Formation
@@ -134,7 +134,7 @@ def _survey(data_dir: str, least: int) -> dict[Site, list[int]]:
 
 
 def _choose_sites(cluster: ClusterSettings, node: NodeSettings) -> list[Site]:
-    stored = recall_placement(node.data_dir)
+    stored = recall_site_map(node.data_dir)
     before = stored.present.sites if stored else []
     placed = assign_sites(cluster.shards, _survey(node.data_dir, cluster.nodes), before)
     if missing := set(range(cluster.shards)) - set(placed):
@@ -149,6 +149,6 @@ def deploy(cluster: ClusterSettings, node: NodeSettings, sites: list[Site], say:
     """Returns the coordinator's host."""
     ip = str(ray.util.get_node_ip_address())
     places = tuple(Place(site, offset) for offset, site in enumerate(sites, 1))
-    placement = Placement(Epoch(Formation(FIRST_EPOCH, cluster.shards, 1), places))
-    deploy_on_ray(cluster, node, placement, f"node:{ip}", say)
+    site_map = SiteMap(EpochPlaces(Formation(FIRST_EPOCH, cluster.shards, 1), places))
+    deploy_on_ray(cluster, node, site_map, f"node:{ip}", say)
     return ip

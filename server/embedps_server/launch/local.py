@@ -13,7 +13,6 @@ from typing import Self, get_args
 from embedps._core.errors import InvalidArgument
 from embedps_server.config import MAX_SHARDS, Durability
 from embedps_server.launch.launcher import Launcher
-from embedps_server.launch.placement_file import recall_placement
 from embedps_server.launch.settings import (
     ClusterSettings,
     LaunchSettings,
@@ -23,6 +22,7 @@ from embedps_server.launch.settings import (
     checkpoint_location,
     read_token_digest,
 )
+from embedps_server.launch.site_map_file import recall_site_map
 from embedps_server.machine.addresses import LOOPBACK, join_address, reserve_ports
 
 # For the replicas that a scaling adds. Beyond these they take any that are free.
@@ -74,7 +74,7 @@ class LocalCluster:
         min_replicas: int = 1,
     ) -> None:
         _check_arguments(shards, durability, token)
-        stored = None if data_dir is None else recall_placement(Path(data_dir).expanduser())
+        stored = None if data_dir is None else recall_site_map(Path(data_dir).expanduser())
         last_shards, last_replicas = stored.present.size if stored else (shards, 1)
         shards = int(operator.index(last_shards if shards is _TWO else shards))
         replicas, digest = (

@@ -19,12 +19,12 @@ from embedps_server.launch.left_overs import (
     sign_of_old_catalog,
 )
 from embedps_server.launch.one_machine import placed_here
-from embedps_server.launch.placement import Placement
-from embedps_server.launch.placement_file import PlacementFile
 from embedps_server.launch.polling import Polling
 from embedps_server.launch.posts import parse_name
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
 from embedps_server.launch.shard_folders import epochs_with_rows, folder_reports
+from embedps_server.launch.site_map import SiteMap
+from embedps_server.launch.site_map_file import SiteMapFile
 from embedps_server.layout import Layout
 from embedps_server.machine import addresses
 
@@ -37,11 +37,11 @@ class FixedShards:
 
     # Why the cluster cannot start.
     refusal: Error | None = None
-    # Whether `placement` is by the word of the catalog, if there is one.
+    # Whether `site_map` is by the word of the catalog, if there is one.
     has_compared = True
 
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
+    def __init__(self, site_map: SiteMap) -> None:
+        self.site_map = site_map
         self._polling: Polling | None = None
 
     def follow(self, coordinator: "CoordinatorServer") -> None:
@@ -67,12 +67,12 @@ class FixedShards:
 
 
 class OwnShards(FixedShards):
-    def __init__(self, cluster: ClusterSettings, node: NodeSettings, placement: Placement) -> None:
-        super().__init__(placement)
-        self._cluster, self._node, self._file = cluster, node, PlacementFile(node.data_dir)
+    def __init__(self, cluster: ClusterSettings, node: NodeSettings, site_map: SiteMap) -> None:
+        super().__init__(site_map)
+        self._cluster, self._node, self._file = cluster, node, SiteMapFile(node.data_dir)
         # The last coordinator may have died at any point.
         running = {name for name in map(str, ray.util.list_named_actors()) if parse_name(name)}
-        self._crew = Crew(node.logs, (post for _, post in placement.posts() if post.name in running))
+        self._crew = Crew(node.logs, (post for _, post in site_map.posts() if post.name in running))
         self._strays = sorted(running.difference(self._crew.posts))
         # The last that was carried out in full.
         self._done: Layout | None = None
@@ -88,17 +88,17 @@ class OwnShards(FixedShards):
         if is_in_charge and not self.has_compared:
             self.refusal = self._compare(layout, coordinator.cluster_id())
             if self.refusal:
-                return coordinator.relocate((), self.placement.present.formation.epoch)
+                return coordinator.relocate((), self.site_map.present.formation.epoch)
         if layout and layout != self._done:
             advice = self._carry_out(layout)
         if layout and layout.is_scaling and not advice.refusal:
             advice = self._patience.advice(self._problem())
         else:
             self._patience.renew()
-        unstored = self._file.remember(self.placement, has_catalog=layout is not None)
+        unstored = self._file.remember(self.site_map, has_catalog=layout is not None)
         # A cluster that had nodes may have been stopped in the middle of a move.
         advice = advice._replace(ends_move=layout.move if layout else None)
-        advise(coordinator, self._cluster.port, self.placement, advice, unstored)
+        advise(coordinator, self._cluster.port, self.site_map, advice, unstored)
         self.has_compared |= is_in_charge
         if layout and layout != self._cleared:
             self._delete_left_overs(layout, coordinator)
@@ -107,26 +107,26 @@ class OwnShards(FixedShards):
         folders = folder_reports(self._node.data_dir)
         try:
             if layout is None:
-                self.placement.without_catalog(epochs_with_rows(folders), self.placement.present.size)
+                self.site_map.without_catalog(epochs_with_rows(folders), self.site_map.present.size)
                 return None
-            self.placement.check_is_not_ahead_of(layout)
+            self.site_map.check_is_not_ahead_of(layout)
         except DataLoss as refusal:
             return refusal
         return sign_of_old_catalog(folders, layout, cluster_id)
 
     def _carry_out(self, layout: Layout) -> Advice:
         """What goes makes room for what comes, so it goes first."""
-        self.placement = self.placement.following(layout)
+        self.site_map = self.site_map.following(layout)
         self._crew.kill(self._strays)
         self._strays = []
-        self._crew.keep_only([post for _, post in self.placement.posts()])
+        self._crew.keep_only([post for _, post in self.site_map.posts()])
         try:
-            self.placement = placed_here(self.placement, self._cluster, self._node, self._is_free)
+            self.site_map = placed_here(self.site_map, self._cluster, self._node, self._is_free)
         except Error as refusal:
             return Advice(refusal=refusal)
-        if self._file.remember(self.placement) and layout.is_scaling:
+        if self._file.remember(self.site_map) and layout.is_scaling:
             return Advice()
-        posts = [post for _, post in self.placement.posts()]
+        posts = [post for _, post in self.site_map.posts()]
         self._starting.update(post.name for post in posts if post.name not in self._crew.posts)
         self._crew.start(self._cluster, self._node, posts)
         self._done = layout

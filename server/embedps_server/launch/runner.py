@@ -15,11 +15,11 @@ from pathlib import Path
 
 from embedps._core.errors import Unavailable
 from embedps_server.launch import logs
-from embedps_server.launch.one_machine import first_placement, present_names
-from embedps_server.launch.placement_file import present_size
+from embedps_server.launch.one_machine import first_site_map, present_names
 from embedps_server.launch.ray_node import STOP_FILE, keep_ray_quiet
 from embedps_server.launch.running_node import RunningNode
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings
+from embedps_server.launch.site_map_file import present_size
 from embedps_server.launch.sizes import describe_size
 from embedps_server.machine import addresses
 from embedps_server.machine.memory import memory_warning
@@ -39,21 +39,21 @@ def _announce(running: RunningNode, cluster: ClusterSettings, address: str) -> N
 
 def _run_head(running: RunningNode, cluster: ClusterSettings) -> None:
     node = running.launch.node
-    placement = None if cluster.nodes else first_placement(cluster, node)
-    _check_ports(running, cluster, placement.offsets() if placement else ())
-    if placement:
-        _warn_of_memory(running, placement.present.formation.seats)
+    site_map = None if cluster.nodes else first_site_map(cluster, node)
+    _check_ports(running, cluster, site_map.offsets() if site_map else ())
+    if site_map:
+        _warn_of_memory(running, site_map.present.formation.seats)
     running.start_own_ray()
     from embedps_server.launch.deployment import deploy_for_nodes, deploy_here
 
     def names() -> list[str]:
-        return [COORDINATOR, *(present_names(node.data_dir, placement) if placement else ())]
+        return [COORDINATOR, *(present_names(node.data_dir, site_map) if site_map else ())]
 
     # With etcd the coordinator listens at once, before it has anything to serve.
     running.show_on_pages(lambda: None if cluster.catalog else names())
     running.watch_ray()
-    if placement:
-        deploy_here(cluster, node, placement, running.say)
+    if site_map:
+        deploy_here(cluster, node, site_map, running.say)
     else:
         deploy_for_nodes(cluster, node, running.launch.join_token, running.say)
     running.show_on_pages(names)

@@ -14,8 +14,8 @@ from embedps.v1.admin_pb2 import Log, NodeList, ReadLogsRequest
 from embedps_server.launch import logs, named_actors
 from embedps_server.launch.nodes.membership import list_nodes
 from embedps_server.launch.own_shards import FixedShards
-from embedps_server.launch.placement import Epoch
 from embedps_server.launch.posts import plain_name
+from embedps_server.launch.site_map import EpochPlaces
 
 log = logging.getLogger("embedps")
 
@@ -57,12 +57,12 @@ class ShardActors:
         """`log_folder` is None if the shards may be on other machines."""
         self._log_folder, self._shards = log_folder, shards
 
-    def present(self) -> Epoch:
+    def present(self) -> EpochPlaces:
         self._shards.catch_up()
-        return self._shards.placement.present
+        return self._shards.site_map.present
 
     def read_logs(self, request: ReadLogsRequest) -> list[Log]:
-        names = {plain_name(name): name for name in self._shards.placement.present.names()}
+        names = {plain_name(name): name for name in self._shards.site_map.present.names()}
         if self._log_folder:
             return read_logs(self._log_folder, names, request)
         answers = {
@@ -78,7 +78,7 @@ class ShardActors:
 
     def stop(self) -> list[str]:
         self._shards.stop()
-        return named_actors.remove(post.name for _, post in self._shards.placement.posts())
+        return named_actors.remove(post.name for _, post in self._shards.site_map.posts())
 
     def dismiss(self) -> None:
         """There is no other coordinator."""
@@ -87,7 +87,7 @@ class ShardActors:
         sites = self.present().sites
         # On someone else's Ray, an identity is a resource that only that node has.
         up = [site.identity for site in sites] if self._log_folder else list(ray.cluster_resources())
-        listed = list_nodes(self._shards.placement, up)
+        listed = list_nodes(self._shards.site_map, up)
         listed.is_even = True
         return listed
 

@@ -7,8 +7,8 @@ from embedps.v1.storage_pb2 import Catalog
 from embedps_server.config import FIRST_EPOCH
 from embedps_server.coordinator.catalog import read_catalog
 from embedps_server.coordinator.ledger import check_fits
-from embedps_server.launch.placement_file import recall_placement
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, check_replicas
+from embedps_server.launch.site_map_file import recall_site_map
 from embedps_server.launch.sizes import Size, check_has_had, describe_size
 from embedps_server.layout import layout_of, present_formation
 from embedps_server.machine.disk import Disk
@@ -16,7 +16,7 @@ from embedps_server.machine.disk import Disk
 
 def _size_to_start_with(cluster: ClusterSettings, data_dir: Path, catalog: Catalog | None) -> Size:
     """The one asked for or, once the cluster has been scaled, its present one."""
-    stored, asked = recall_placement(data_dir), (cluster.shards, cluster.replicas)
+    stored, asked = recall_site_map(data_dir), (cluster.shards, cluster.replicas)
     had = list(stored.sizes) if stored else []
     size = stored.present.size if stored and had else asked
     if catalog and catalog.HasField("unscaled"):

@@ -13,9 +13,9 @@ from embedps._wire.channel import call_metadata, open_channel
 from embedps.v1.shard_pb2 import GetStatusRequest, ShardStatus
 from embedps.v1.shard_pb2_grpc import ShardStub
 from embedps_server.coordinator.scaling.room import check_room
-from embedps_server.launch.placement import Arrival, Epoch, Place, Placement
 from embedps_server.launch.polling import Polling
 from embedps_server.launch.settings import NodeSettings
+from embedps_server.launch.site_map import Arrival, EpochPlaces, Place, SiteMap
 
 _ANSWER_SECONDS = 2.0
 
@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 2.0
 Ask = Callable[[Place, GetStatusRequest], ShardStatus | None]
 
 
-def _bytes_of(shard: int, present: Epoch, ask: Ask) -> int | None:
+def _bytes_of(shard: int, present: EpochPlaces, ask: Ask) -> int | None:
     """Only the primary says."""
     for place in present.places[shard :: present.formation.shards]:
         if status := ask(place, GetStatusRequest()):
@@ -31,7 +31,7 @@ def _bytes_of(shard: int, present: Epoch, ask: Ask) -> int | None:
     return None
 
 
-def lack_of_room(arrival: Arrival, present: Epoch, ask: Ask) -> str | None:
+def lack_of_room(arrival: Arrival, present: EpochPlaces, ask: Ask) -> str | None:
     """Empty if there is room. None until both ends of the move answer."""
     if (status := ask(arrival.place, GetStatusRequest(tables=[0], free_room=True))) is None:
         return None
@@ -58,15 +58,15 @@ def lack_of_room(arrival: Arrival, present: Epoch, ask: Ask) -> str | None:
 class ArrivalRoom:
     def __init__(self, port: int, node: NodeSettings) -> None:
         self._port, self._node = port, node
-        self._placement: Placement | None = None
+        self._site_map: SiteMap | None = None
         self._found: tuple[Arrival, str] | None = None
         self._polling = Polling(self._look)
 
-    def follow(self, placement: Placement) -> None:
+    def follow(self, site_map: SiteMap) -> None:
         """It looks only while this is called, so call it again."""
-        self._placement = placement
+        self._site_map = site_map
         # A move that is tried again is looked at again.
-        if placement.arrival is None:
+        if site_map.arrival is None:
             self._found = None
 
     def lack(self, arrival: Arrival) -> str | None:
@@ -75,9 +75,9 @@ class ArrivalRoom:
         return found[1] if found and found[0] == arrival else None
 
     def _look(self) -> None:
-        placement, self._placement = self._placement, None
-        if placement and (arrival := placement.arrival) and self.lack(arrival) is None:
-            lack = lack_of_room(arrival, placement.present, self._ask)
+        site_map, self._site_map = self._site_map, None
+        if site_map and (arrival := site_map.arrival) and self.lack(arrival) is None:
+            lack = lack_of_room(arrival, site_map.present, self._ask)
             self._found = None if lack is None else (arrival, lack)
 
     def _ask(self, place: Place, request: GetStatusRequest) -> ShardStatus | None:

@@ -21,10 +21,10 @@ from embedps_server.launch.nodes.draining import node_list
 from embedps_server.launch.nodes.orders import plan_of
 from embedps_server.launch.nodes.planner import Planner
 from embedps_server.launch.nodes.wholeness import Wholeness
-from embedps_server.launch.placement import Arrival, Placement, placement_at_start
-from embedps_server.launch.placement_file import PlacementFile, recall_placement
 from embedps_server.launch.polling import Polling
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
+from embedps_server.launch.site_map import Arrival, SiteMap, site_map_at_start
+from embedps_server.launch.site_map_file import SiteMapFile, recall_site_map
 from embedps_server.layout import layout_of
 from embedps_server.machine.addresses import join_address
 from embedps_server.machine.disk import Disk
@@ -48,13 +48,13 @@ class HeadService:
         self.coordinator: CoordinatorServer | None = None
         # Guards the plan and the planner.
         self._lock = threading.Lock()
-        self._plan, self._file = plan_of(cluster, node), PlacementFile(node.data_dir)
+        self._plan, self._file = plan_of(cluster, node), SiteMapFile(node.data_dir)
         self._planner = Planner(cluster, self.recalled(), self, Clock())
         # What the catalog said before there was a coordinator to ask.
         catalog = self._read_catalog()
         self._first_layout = layout_of(catalog) if catalog else None
         self._first_cluster = catalog.latest.cluster if catalog else 0
-        # Why the last step could not store the placement.
+        # Why the last step could not store the site map.
         self._unstored = ""
         self._room = ArrivalRoom(cluster.port, node)
         try:
@@ -66,10 +66,10 @@ class HeadService:
             raise
         self._polling, self._wholeness = Polling(self._step), Wholeness(lambda: self.coordinator)
 
-    def recalled(self) -> Placement:
+    def recalled(self) -> SiteMap:
         """What a head would start with now."""
         cluster = self._cluster
-        return placement_at_start(recall_placement(self._node.data_dir), cluster.shards, cluster.replicas)
+        return site_map_at_start(recall_site_map(self._node.data_dir), cluster.shards, cluster.replicas)
 
     def _read_catalog(self) -> Catalog | None:
         return read_catalog(Disk(), Path(self._node.data_dir, COORDINATOR))
@@ -104,21 +104,21 @@ class HeadService:
                 advice = planner.follow(layout)
             else:
                 planner.do_without_catalog()
-            placement, is_confused = planner.placement, planner.confusion is not None
-        self._unstored = self._store(placement)
-        self._room.follow(placement)
+            site_map, is_confused = planner.site_map, planner.confusion is not None
+        self._unstored = self._store(site_map)
+        self._room.follow(site_map)
         is_moved = layout and layout.move and layout.move.stage == Move.DONE
-        if placement.arrival and not is_moved and self.lack_of_room(placement.arrival) != "":
+        if site_map.arrival and not is_moved and self.lack_of_room(site_map.arrival) != "":
             # The primary starts to copy once the coordinator has the address.
-            placement = replace(placement, arrival=None)
+            site_map = replace(site_map, arrival=None)
         if coordinator and is_confused:
-            coordinator.relocate((), placement.present.formation.epoch)
+            coordinator.relocate((), site_map.present.formation.epoch)
         elif coordinator:
-            advise(coordinator, self._cluster.port, placement, advice, self._unstored)
+            advise(coordinator, self._cluster.port, site_map, advice, self._unstored)
 
-    def _store(self, placement: Placement) -> str:
+    def _store(self, site_map: SiteMap) -> str:
         """Returns why it could not, if so."""
-        return self._file.remember(placement, bool(self.cluster_id())) if placement.present.places else ""
+        return self._file.remember(site_map, bool(self.cluster_id())) if site_map.present.places else ""
 
     def Report(self, report: NodeReport, _context: Any) -> NodeOrders:
         if not (report.identity and report.host and report.start):
@@ -153,12 +153,12 @@ class HeadService:
         raise Unavailable(_NO_STANDBYS)
 
     @property
-    def placement(self) -> Placement:
-        return self._planner.placement
+    def site_map(self) -> SiteMap:
+        return self._planner.site_map
 
-    def first_placement(self) -> Placement | None:
+    def first_site_map(self) -> SiteMap | None:
         """For the coordinator to start with. None while a new cluster waits for its nodes."""
-        return self.placement if self.placement.present.places else None
+        return self.site_map if self.site_map.present.places else None
 
     def refusal(self) -> Error | None:
         """Why the cluster cannot start as it was asked to."""
@@ -192,8 +192,8 @@ class HeadService:
             planner, roster = self._planner, self._planner.roster
             if not (roster.has_heard_all() and planner.knows_who_is_up()):
                 return None
-            name_of = planner.placement.present.name_of
-            heard = filter(None, (roster.last_of(node.site.identity) for node in planner.placement.nodes))
+            name_of = planner.site_map.present.name_of
+            heard = filter(None, (roster.last_of(node.site.identity) for node in planner.site_map.nodes))
             return {
                 join_address(each.site.host, each.report.port): [
                     *map(name_of, roster.seats_of(each.site.identity))

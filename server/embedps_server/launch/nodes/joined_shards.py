@@ -17,9 +17,9 @@ from embedps_server.launch.nodes import draining
 from embedps_server.launch.nodes.calls import call_once
 from embedps_server.launch.nodes.head_service import HeadService
 from embedps_server.launch.nodes.membership import find_node
-from embedps_server.launch.placement import Epoch
 from embedps_server.launch.posts import plain_name
 from embedps_server.launch.settings import ClusterSettings
+from embedps_server.launch.site_map import EpochPlaces
 from embedps_server.launch.sites import waiting_for_its_node
 
 T = TypeVar("T")
@@ -29,9 +29,9 @@ class JoinedShards:
     def __init__(self, head: HeadService, cluster: ClusterSettings, join_token: str) -> None:
         self._head, self._cluster, self._join_token = head, cluster, join_token
 
-    def present(self) -> Epoch:
+    def present(self) -> EpochPlaces:
         self._head.catch_up()
-        return self._head.placement.present
+        return self._head.site_map.present
 
     def _nodes(self) -> dict[str, list[str]]:
         """By the address of each node's own service, the names of its present replicas."""
@@ -97,7 +97,7 @@ class JoinedShards:
         can_move = self._cluster.durability != "none"
         self._head.hear_again()
         listed = self._head.manage(lambda planner: draining.drain(planner, name, undo, can_move))
-        listed.drained = find_node(self._head.placement, name).site.identity
+        listed.drained = find_node(self._head.site_map, name).site.identity
         return listed
 
     def remove(self, name: str, accept_loss: bool) -> NodeList:

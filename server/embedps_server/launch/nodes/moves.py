@@ -13,8 +13,8 @@ from embedps_server.launch.nodes.membership import closed_nodes, open_sites
 from embedps_server.launch.nodes.node_ports import NodePorts
 from embedps_server.launch.nodes.replica_roster import Replication
 from embedps_server.launch.nodes.spreading import Seating
-from embedps_server.launch.placement import Arrival, Placement
 from embedps_server.launch.posts import plain_name
+from embedps_server.launch.site_map import Arrival, SiteMap
 
 log = logging.getLogger("embedps")
 
@@ -39,14 +39,14 @@ class Moves:
     def rebalance(self) -> None:
         self._rebalances_until = self._clock.monotonic() + _REBALANCE_SECONDS
 
-    def next(self, placement: Placement, attendance: Attendance) -> Advice:
+    def next(self, site_map: SiteMap, attendance: Attendance) -> Advice:
         """While none is under way."""
         self._done_since, self.problem, now = None, "", self._clock.monotonic()
         self._patience.renew()
         self._shunned = {node: shun for node, shun in self._shunned.items() if now < shun[0]}
-        present, closed = placement.present, closed_nodes(placement)
+        present, closed = site_map.present, closed_nodes(site_map)
         seating, up = Seating(present.formation, present.sites), {each.site for each in attendance.up()}
-        takers = [site for site in open_sites(placement, attendance) if site.identity not in self._shunned]
+        takers = [site for site in open_sites(site_map, attendance) if site.identity not in self._shunned]
         why_not = next((why for _, why in self._shunned.values()), "")
         for seat, site in enumerate(present.sites):
             if site.identity not in closed:
@@ -65,48 +65,46 @@ class Moves:
         return Advice()
 
     def follow(
-        self, move: Move, placement: Placement, attendance: Attendance, ports: NodePorts
-    ) -> tuple[Placement, Advice]:
-        present = placement.present
+        self, move: Move, site_map: SiteMap, attendance: Attendance, ports: NodePorts
+    ) -> tuple[SiteMap, Advice]:
+        present = site_map.present
         seat = present.seat_of(move)
         if present.sites[seat].identity == move.node:
-            return replace(placement, arrival=None), Advice(ends_move=move)
+            return replace(site_map, arrival=None), Advice(ends_move=move)
         self.under_way = plain_name(present.name_of(seat)), present.sites[seat].identity, move.node
         try:
-            arrival = self._arrival(seat, move.node, placement, attendance, ports)
+            arrival = self._arrival(seat, move.node, site_map, attendance, ports)
         except Unavailable as error:
-            return replace(placement, arrival=None), self._give_up(move, str(error))
-        placement = replace(placement, arrival=arrival)
+            return replace(site_map, arrival=None), self._give_up(move, str(error))
+        site_map = replace(site_map, arrival=arrival)
         if move.stage == Move.DONE and arrival and self._has_reported_its_life(arrival, attendance):
             source, target = present.sites[seat].host, arrival.place.site.host
             log.info("%s has moved from %s to %s", present.name_of(seat), source, target)
             places = (*present.places[:seat], arrival.place, *present.places[seat + 1 :])
-            return replace(placement, present=replace(present, places=places), arrival=None), Advice(
+            return replace(site_map, present=replace(present, places=places), arrival=None), Advice(
                 ends_move=move
             )
         if attendance.silence_of(move.node) >= AWAY_SECONDS:
-            return placement, self._give_up(move, "the node that it was moving to is away")
+            return site_map, self._give_up(move, "the node that it was moving to is away")
         if arrival is None:
-            return placement, Advice()
+            return site_map, Advice()
         is_source_away = attendance.silence_of(present.sites[seat].identity) >= AWAY_SECONDS
         if is_source_away and not self._replication.can_do_without(seat):
-            return placement, self._give_up(move, f"{present.sites[seat].host} is away")
+            return site_map, self._give_up(move, f"{present.sites[seat].host} is away")
         if move.stage == Move.COPYING and (lack := self._replication.lack_of_room(arrival)):
-            return placement, self._give_up(move, lack)
+            return site_map, self._give_up(move, lack)
         self.problem = attendance.process_on(move.node, present.formation.epoch, seat).problem
         is_failing = self._patience.has_run_out(self.problem)
-        return placement, self._give_up(move, self.problem) if is_failing else Advice()
+        return site_map, self._give_up(move, self.problem) if is_failing else Advice()
 
     def _arrival(
-        self, seat: int, node: str, placement: Placement, attendance: Attendance, ports: NodePorts
+        self, seat: int, node: str, site_map: SiteMap, attendance: Attendance, ports: NodePorts
     ) -> Arrival | None:
         """None until the node has been heard."""
-        arrival, heard = placement.arrival, attendance.last_of(node)
+        arrival, heard = site_map.arrival, attendance.last_of(node)
         if arrival and (arrival.seat, arrival.place.site.identity) == (seat, node):
             return Arrival(seat, replace(arrival.place, site=heard.site)) if heard else arrival
-        return (
-            Arrival(seat, ports.new_place(placement.present.formation, seat, heard.site)) if heard else None
-        )
+        return Arrival(seat, ports.new_place(site_map.present.formation, seat, heard.site)) if heard else None
 
     def _has_reported_its_life(self, arrival: Arrival, attendance: Attendance) -> bool:
         """By a report from before it caught up, the roster would give the seat back to the old folder."""

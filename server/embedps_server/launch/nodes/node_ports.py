@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from embedps._core.errors import Unavailable
 from embedps_server.launch.nodes.attendance import Attendance
-from embedps_server.launch.placement import Epoch, Place, Placement
 from embedps_server.launch.ports import ANY_OFFSET, Ports
 from embedps_server.launch.settings import ClusterSettings
+from embedps_server.launch.site_map import EpochPlaces, Place, SiteMap
 from embedps_server.launch.sites import Site
 from embedps_server.layout import Formation
 
@@ -15,9 +15,9 @@ log = logging.getLogger("embedps")
 
 
 class NodePorts:
-    def __init__(self, cluster: ClusterSettings, placement: Placement, attendance: Attendance) -> None:
+    def __init__(self, cluster: ClusterSettings, site_map: SiteMap, attendance: Attendance) -> None:
         self._port, self._attendance = cluster.port, attendance
-        self._ports = Ports(cluster, placement.offsets(), (each.report.http_port for each in attendance.up()))
+        self._ports = Ports(cluster, site_map.offsets(), (each.report.http_port for each in attendance.up()))
 
     def _allowed(self, site: Site) -> Sequence[int]:
         heard = self._attendance.last_of(site.identity)
@@ -34,7 +34,7 @@ class NodePorts:
         offset = self._running(formation, seat, site) or self._ports.take(site.host, self._allowed(site))
         return Place(site, offset)
 
-    def placed(self, epoch: Epoch, sites: Sequence[Site], must_run: bool = False) -> Epoch:
+    def placed(self, epoch: EpochPlaces, sites: Sequence[Site], must_run: bool = False) -> EpochPlaces:
         """A replica keeps its port from node to node, if it may. `must_run` puts that before --ports."""
         had = [place.offset for place in epoch.places]
         offsets = [
@@ -51,4 +51,4 @@ class NodePorts:
                     if not offsets[seat] or epoch.places[seat : seat + 1] != (Place(site, offsets[seat]),):
                         log.warning("%s, so %s gets one beyond its --ports", error, epoch.name_of(seat))
                     offsets[seat] = offsets[seat] or self._ports.take(site.host)
-        return Epoch(epoch.formation, tuple(map(Place, sites, offsets)))
+        return EpochPlaces(epoch.formation, tuple(map(Place, sites, offsets)))

@@ -12,9 +12,9 @@ from embedps._core.files import drafted
 from embedps.v1 import nodes_pb2
 from embedps.v1.nodes_pb2 import NodeOrders, Plan
 from embedps_server.config import Durability
-from embedps_server.launch.placement import Placement
 from embedps_server.launch.posts import Post
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
+from embedps_server.launch.site_map import SiteMap
 from embedps_server.launch.sizes import check_has_had
 
 _FILE = "orders.json"
@@ -69,12 +69,12 @@ def post_from(message: nodes_pb2.Post) -> Post:
     return Post(**{field.name: getattr(message, field.name) for field in fields(Post)})
 
 
-def check_follows(plan: Plan, former: Plan, placement: Placement) -> None:
+def check_follows(plan: Plan, former: Plan, site_map: SiteMap) -> None:
     """Raises if a cluster cannot change from the one to the other."""
     new, old, where = plan.settings, former.settings, f"the cluster in {former.standby.catalog}"
     asked, had = plan.standby, former.standby
-    if placement.sizes:
-        check_has_had(placement.sizes, placement.present.size, asked.shards, asked.replicas)
+    if site_map.sizes:
+        check_has_had(site_map.sizes, site_map.present.size, asked.shards, asked.replicas)
     elif asked.shards != had.shards or asked.replicas < had.replicas:
         raise InvalidArgument(f"{where} needs --shards {had.shards} and --replicas {had.replicas} or more")
     if (new.durability == "none") != (old.durability == "none"):

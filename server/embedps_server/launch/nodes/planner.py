@@ -16,10 +16,10 @@ from embedps_server.launch.nodes.node_ports import NodePorts
 from embedps_server.launch.nodes.replica_roster import ReplicaRoster, Replication
 from embedps_server.launch.nodes.roster import Roster
 from embedps_server.launch.nodes.spreading import Seating
-from embedps_server.launch.placement import Epoch, Placement
 from embedps_server.launch.posts import Post
 from embedps_server.launch.settings import ClusterSettings
 from embedps_server.launch.shard_folders import epochs_with_rows
+from embedps_server.launch.site_map import EpochPlaces, SiteMap
 from embedps_server.layout import Layout
 
 
@@ -30,10 +30,10 @@ class Planner:
     """
 
     def __init__(
-        self, cluster: ClusterSettings, placement: Placement, replication: Replication, clock: Clock
+        self, cluster: ClusterSettings, site_map: SiteMap, replication: Replication, clock: Clock
     ) -> None:
         self._cluster, self.replication, self._clock = cluster, replication, clock
-        self.placement = placement
+        self.site_map = site_map
         # As last followed.
         self.layout: Layout | None = None
         self.moves = Moves(replication, clock)
@@ -45,11 +45,11 @@ class Planner:
         self._first_new_seat: int | None = None
         self._scaling_since: float | None = None
         self._patience = Patience(clock)
-        self.change_to(placement)
+        self.change_to(site_map)
 
     def _new_roster(self) -> Attendance:
-        present, nodes = self.placement.present, self._nodes()
-        if not self.placement.heals:
+        present, nodes = self.site_map.present, self._nodes()
+        if not self.site_map.heals:
             return Roster(present.formation, nodes, present.sites, self._clock)
         repair_after = self._cluster.repair_after
         return ReplicaRoster(
@@ -57,32 +57,30 @@ class Planner:
         )
 
     def _nodes(self) -> int:
-        placement, asked = self.placement, self._cluster.nodes
-        asked = min(asked, len(members(placement))) if placement.has_shrunk else asked
+        site_map, asked = self.site_map, self._cluster.nodes
+        asked = min(asked, len(members(site_map))) if site_map.has_shrunk else asked
         # Otherwise fewer may be meant: an operator may have moved a node's folders by hand.
-        may_have_grown = placement.sizes or placement.has_had_replicas
+        may_have_grown = site_map.sizes or site_map.has_had_replicas
         return (
-            max(asked, len({site.identity for site in placement.present.sites})) if may_have_grown else asked
+            max(asked, len({site.identity for site in site_map.present.sites})) if may_have_grown else asked
         )
 
-    def change_to(self, placement: Placement) -> None:
-        former, self.placement = self.placement, placement
-        is_reshaped = (
-            placement.present.formation != former.present.formation or placement.heals != former.heals
-        )
-        if is_reshaped or placement.present.sites not in (former.present.sites, self.roster.sites):
+    def change_to(self, site_map: SiteMap) -> None:
+        former, self.site_map = self.site_map, site_map
+        is_reshaped = site_map.present.formation != former.present.formation or site_map.heals != former.heals
+        if is_reshaped or site_map.present.sites not in (former.present.sites, self.roster.sites):
             roster = self._new_roster()
             roster.take_over(self.roster)
             self.roster = roster
         roster, move = self.roster, self.layout and self.layout.move
         roster.nodes, roster.has_catalog = self._nodes(), self.layout is not None
         roster.is_scaling = self.layout is not None and self.layout.is_scaling
-        roster.closed = closed_nodes(placement) | ({move.node} if move else set())
-        roster.moving = placement.present.seat_of(move) if move else None
+        roster.closed = closed_nodes(site_map) | ({move.node} if move else set())
+        roster.moving = site_map.present.seat_of(move) if move else None
         roster.abandoned_for = move.node if move and move.stage == Move.ABANDONED else ""
 
     def ports(self) -> NodePorts:
-        return NodePorts(self._cluster, self.placement, self.roster)
+        return NodePorts(self._cluster, self.site_map, self.roster)
 
     def hear(self, report: NodeReport) -> NodeOrders | None:
         """Without the settings. None while the replicas have no places: the node then goes on as it is."""
@@ -90,14 +88,14 @@ class Planner:
         if self._lacks_catalog:
             self.do_without_catalog()
         roster, identity = self.roster, report.identity
-        heard, placement = roster.last_of(identity), self.placement
+        heard, site_map = roster.last_of(identity), self.site_map
         assert heard is not None
         ports = self.ports()
-        present, coming = ports.placed(placement.present, roster.sites, must_run=True), placement.coming
+        present, coming = ports.placed(site_map.present, roster.sites, must_run=True), site_map.coming
         if coming:
             sites = [heard.site if site.identity == identity else site for site in coming.sites]
             coming = ports.placed(coming, sites, must_run=True)
-        self.change_to(after_hearing(replace(placement, present=present, coming=coming), heard, roster))
+        self.change_to(after_hearing(replace(site_map, present=present, coming=coming), heard, roster))
         # It would start empty shards in place of those that have the rows.
         is_ahead = self.sign_of_old_catalog([report]) and not any(
             each.has_rows for each in heard.folders.values()
@@ -112,29 +110,29 @@ class Planner:
         return self.layout and sign_of_old_catalog(folders, self.layout, self.replication.cluster_id())
 
     def _orders_for(self, report: NodeReport) -> NodeOrders:
-        roster, placement, identity = self.roster, self.placement, report.identity
+        roster, site_map, identity = self.roster, self.site_map, report.identity
         seats, neighbours = roster.seats_of(identity), roster.neighbours_of(identity)
 
         def with_neighbours(post: Post) -> Post:
             if not post.is_coming:
                 return replace(post, neighbours=neighbours)
             # The second process of a move has at once the budget that it will keep, which is checked.
-            is_arrival = post.epoch == placement.present.formation.epoch
+            is_arrival = post.epoch == site_map.present.formation.epoch
             return replace(post, neighbours=max(post.neighbours, neighbours)) if is_arrival else post
 
         posts = [
             with_neighbours(post)
-            for site, post in placement.posts()
+            for site, post in site_map.posts()
             if site.identity == identity and (post.is_coming or post.seat in seats)
         ]
-        discarded = {*map(placement.present.name_of, roster.discarded_on(identity))}
+        discarded = {*map(site_map.present.name_of, roster.discarded_on(identity))}
         if self.layout and self.replication.is_sure():
             discarded.update(left_overs(report.folders, self.layout, self.replication))
         return NodeOrders(
             posts=[asdict(post) for post in posts],  # type: ignore[misc]
-            outdated=map(placement.present.name_of, roster.outdated_on(identity)),
+            outdated=map(site_map.present.name_of, roster.outdated_on(identity)),
             discarded=sorted(discarded.difference(post.name for post in posts)),
-            is_removed=any(node.removed_start for node in placement.nodes if node.site.identity == identity),
+            is_removed=any(node.removed_start for node in site_map.nodes if node.site.identity == identity),
         )
 
     def do_without_catalog(self) -> None:
@@ -142,7 +140,7 @@ class Planner:
         folders = [folder for heard in self.roster.up() for folder in heard.report.folders]
         try:
             self.change_to(
-                self.placement.without_catalog(
+                self.site_map.without_catalog(
                     epochs_with_rows(folders), (self._cluster.shards, self._cluster.replicas)
                 )
             )
@@ -153,50 +151,50 @@ class Planner:
     def follow(self, layout: Layout) -> Advice:
         self._lacks_catalog = False
         try:
-            self.placement.check_is_not_ahead_of(layout)
+            self.site_map.check_is_not_ahead_of(layout)
         except DataLoss as confusion:
             self.confusion = confusion
             return Advice()
         self.layout, self.confusion = layout, None
-        self.change_to(self.placement.following(layout))
+        self.change_to(self.site_map.following(layout))
         if layout.is_scaling:
             return self._scale()
         self._first_new_seat = self._scaling_since = None
         self._patience.renew()
-        if not self.placement.present.is_placed:
+        if not self.site_map.present.is_placed:
             return Advice()
         if layout.move:
-            placement, advice = self.moves.follow(layout.move, self.placement, self.roster, self.ports())
-            self.change_to(placement)
+            site_map, advice = self.moves.follow(layout.move, self.site_map, self.roster, self.ports())
+            self.change_to(site_map)
             return advice
-        return self.moves.next(self.placement, self.roster) if self.knows_who_is_up() else Advice()
+        return self.moves.next(self.site_map, self.roster) if self.knows_who_is_up() else Advice()
 
     def knows_who_is_up(self) -> bool:
         """A node without a seat may be yet to find this head."""
-        silent = (node.site.identity for node in members(self.placement))
+        silent = (node.site.identity for node in members(self.site_map))
         return all(
             self.roster.last_of(each) or self.roster.silence_of(each) >= SILENT_SECONDS for each in silent
         )
 
     def _scale(self) -> Advice:
-        placement = self.placement
-        epoch = placement.coming or placement.present
+        site_map = self.site_map
+        epoch = site_map.coming or site_map.present
         self._scaling_since = self._scaling_since or self._clock.monotonic()
         is_informed = self.knows_who_is_up() and self.roster.has_heard_since(self._scaling_since)
-        if not epoch.is_placed and (placement.coming or epoch.places) and is_informed:
+        if not epoch.is_placed and (site_map.coming or epoch.places) and is_informed:
             self._first_new_seat = len(epoch.places)
             try:
                 epoch = self._filled(epoch)
             except Error as refusal:
                 return Advice(refusal=refusal)
             self.change_to(
-                replace(placement, coming=epoch) if placement.coming else replace(placement, present=epoch)
+                replace(site_map, coming=epoch) if site_map.coming else replace(site_map, present=epoch)
             )
-        first = 0 if placement.coming else self._first_new_seat
+        first = 0 if site_map.coming else self._first_new_seat
         return Advice() if first is None else self._watch(epoch, range(first, len(epoch.places)))
 
-    def _filled(self, epoch: Epoch) -> Epoch:
-        seating, takers = Seating(epoch.formation, epoch.sites), open_sites(self.placement, self.roster)
+    def _filled(self, epoch: EpochPlaces) -> EpochPlaces:
+        seating, takers = Seating(epoch.formation, epoch.sites), open_sites(self.site_map, self.roster)
         if not seating.can_fill(takers):
             names = ", ".join(site.host for site in takers) or "none"
             raise InvalidArgument(
@@ -205,7 +203,7 @@ class Planner:
             )
         return self.ports().placed(epoch, seating.fill([], takers))
 
-    def _watch(self, epoch: Epoch, seats: Sequence[int]) -> Advice:
+    def _watch(self, epoch: EpochPlaces, seats: Sequence[int]) -> Advice:
         sites, up = epoch.sites, {heard.report.identity for heard in self.roster.up()}
         for seat in seats:
             if problem := self.roster.process_on(sites[seat].identity, epoch.formation.epoch, seat).problem:

@@ -13,8 +13,8 @@ from typing import Protocol
 from embedps._core.clock import Clock
 from embedps_server.launch.nodes.attendance import AWAY_SECONDS, Attendance, Heard
 from embedps_server.launch.nodes.spreading import Seating
-from embedps_server.launch.placement import Arrival
 from embedps_server.launch.shard_folders import is_ours
+from embedps_server.launch.site_map import Arrival
 from embedps_server.launch.sites import Site
 from embedps_server.layout import Formation
 

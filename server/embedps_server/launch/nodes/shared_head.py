@@ -1,6 +1,6 @@
 """The join port of a coordinator whose catalog is in etcd: the head's, or a joined node's.
 
-The one in charge gives the orders, and keeps the placement in etcd. The others send nodes on to it.
+The one in charge gives the orders, and keeps the site map in etcd. The others send nodes on to it.
 """
 
 import contextlib
@@ -29,9 +29,9 @@ from embedps_server.launch.nodes.calls import call_once
 from embedps_server.launch.nodes.head_service import HeadService
 from embedps_server.launch.nodes.orders import check_follows, cluster_of
 from embedps_server.launch.nodes.planner import Planner
-from embedps_server.launch.placement import Epoch, Placement
-from embedps_server.launch.placement_file import placement_from_json, placement_to_json
 from embedps_server.launch.settings import ClusterSettings, NodeSettings
+from embedps_server.launch.site_map import EpochPlaces, SiteMap
+from embedps_server.launch.site_map_file import site_map_from_json, site_map_to_json
 from embedps_server.machine.addresses import join_address, split_address
 from embedps_server.rpc.hosting import after_reply
 
@@ -59,7 +59,7 @@ class SharedHead(HeadService):
         # `CoordinatorServer.charge`, once the planner is the one in etcd.
         self._charge = 0
         # What etcd holds, and when it last did.
-        self._stored: tuple[Plan, Placement] | None = None
+        self._stored: tuple[Plan, SiteMap] | None = None
         self._stored_bytes, self._checked_at = b"", -math.inf
         # By host, when a standby last called. The lock guards it.
         self._standbys: dict[str, float] = {}
@@ -95,38 +95,38 @@ class SharedHead(HeadService):
             with contextlib.suppress(Unavailable):
                 reply = call_once(HeadStub, address, "StandBy", request, self._join_token, _CALL_S)
                 if reply.placement:
-                    self._file.remember(placement_from_json(reply.placement))
+                    self._file.remember(site_map_from_json(reply.placement))
                 self._reply, self._refusal = reply, None
 
     def _take_charge(self, coordinator: "CoordinatorServer", charge: int) -> None:
         began, raw = time.monotonic(), coordinator.read_placement()
         stored = SharedPlacement.FromString(raw)
         if stored.json:
-            placement = placement_from_json(stored.json)
+            site_map = site_map_from_json(stored.json)
             if self._is_head:
-                check_follows(self._plan, stored.plan, placement)
+                check_follows(self._plan, stored.plan, site_map)
         elif coordinator.cluster_id():
             # A catalog that has just moved here has it in the head's data folder.
-            placement = self.recalled()
+            site_map = self.recalled()
         else:
             # If etcd has lost both, that may have missed repairs, and the nodes' folders know better.
-            placement = self.first_placement()
+            site_map = self.first_site_map()
         with self._lock:
             if not self._is_head and stored.HasField("plan"):
                 self._plan = stored.plan
-            self._planner = Planner(cluster_of(self._plan), placement, self, Clock())
+            self._planner = Planner(cluster_of(self._plan), site_map, self, Clock())
             if layout := coordinator.layout():
                 self._planner.follow(layout)
             self._stored, self._stored_bytes, self._checked_at = None, raw, began
             self._refusal, self._charge = None, charge
 
-    def _store(self, placement: Placement) -> str:
+    def _store(self, site_map: SiteMap) -> str:
         """A data folder's copy tells the next start the numbers of shards and replicas."""
         assert self.coordinator is not None
-        latest, began = (self._plan, placement), time.monotonic()
+        latest, began = (self._plan, site_map), time.monotonic()
         try:
             if latest != self._stored:
-                json = placement_to_json(placement) if placement.present.places else ""
+                json = site_map_to_json(site_map) if site_map.present.places else ""
                 raw, self._stored = SharedPlacement(plan=latest[0], json=json).SerializeToString(), None
                 self.coordinator.write_placement(raw)
                 self._stored, self._stored_bytes, self._checked_at = latest, raw, began
@@ -138,7 +138,7 @@ class SharedHead(HeadService):
         except Error as error:
             self._checked_at = -math.inf
             return str(error)
-        super()._store(placement)
+        super()._store(site_map)
         return ""
 
     def _standby_hosts(self) -> list[str]:
@@ -194,14 +194,14 @@ class SharedHead(HeadService):
     def _adopt(self, plan: Plan, host: str) -> None:
         if self._is_head:
             raise InvalidArgument(f"this cluster has a head, at {self._node.advertise}, with other options")
-        check_follows(plan, self._plan, self.placement)
+        check_follows(plan, self._plan, self.site_map)
         log.info("the head at %s has other options: passing them on to the nodes", host)
-        self._plan, self._planner = plan, Planner(cluster_of(plan), self.placement, self, Clock())
+        self._plan, self._planner = plan, Planner(cluster_of(plan), self.site_map, self, Clock())
 
-    def first_placement(self) -> Placement:
+    def first_site_map(self) -> SiteMap:
         """The coordinator cannot wait for the places, since it is the one to read them from etcd."""
         recalled = self.recalled()
-        return Placement(Epoch(recalled.present.formation), sizes=recalled.sizes)
+        return SiteMap(EpochPlaces(recalled.present.formation), sizes=recalled.sizes)
 
     def refusal(self) -> Error | None:
         return self._refusal or super().refusal()
@@ -217,7 +217,7 @@ class SharedHead(HeadService):
 
     def other_coordinators(self) -> list[str]:
         with self._lock:
-            hosts = {*self._recent_standbys(), *(node.site.host for node in self.placement.nodes)}
+            hosts = {*self._recent_standbys(), *(node.site.host for node in self.site_map.nodes)}
         return [join_address(host, self._cluster.join_port) for host in hosts - {self._node.advertise}]
 
     def nodes(self) -> dict[str, list[str]] | None:

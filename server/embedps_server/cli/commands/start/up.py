@@ -216,9 +216,9 @@ def up(
     node = with_etcd(node, (etcd_ca, etcd_cert, etcd_key), etcd_user, etcd_password_file)
     if catalog is None and (etcd_ca or etcd_user):
         raise InvalidArgument("the options for etcd need --catalog")
-    from embedps_server.launch.placement_file import recall_placement
+    from embedps_server.launch.site_map_file import recall_site_map
 
-    stored = recall_placement(node.data_dir)
+    stored = recall_site_map(node.data_dir)
     last_shards, last_replicas = stored.present.size if stored else (DEFAULT_SHARDS, 1)
     cluster = ClusterSettings(
         shards=shards or last_shards,

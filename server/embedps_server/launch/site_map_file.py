@@ -1,4 +1,4 @@
-"""A `Placement` as text, and its file in a data folder."""
+"""A `SiteMap` as text, and its file in a data folder. The names of its fields are the keys there."""
 
 import contextlib
 import json
@@ -10,8 +10,8 @@ from typing import Any
 from embedps._core.errors import DataLoss
 from embedps._core.files import drafted
 from embedps_server.config import FIRST_EPOCH
-from embedps_server.launch.placement import Arrival, Epoch, KnownNode, Place, Placement
 from embedps_server.launch.settings import ClusterSettings
+from embedps_server.launch.site_map import Arrival, EpochPlaces, KnownNode, Place, SiteMap
 from embedps_server.launch.sites import Site
 from embedps_server.launch.sizes import Size
 from embedps_server.layout import Formation
@@ -21,31 +21,31 @@ log = logging.getLogger("embedps")
 _FILE = "placement.json"
 
 
-def placement_to_json(placement: Placement) -> str:
-    return json.dumps(asdict(placement), indent=2)
+def site_map_to_json(site_map: SiteMap) -> str:
+    return json.dumps(asdict(site_map), indent=2)
 
 
 def _place(entry: dict[str, Any]) -> Place:
     return Place(Site(**entry["site"]), int(entry["offset"]))
 
 
-def _epoch(entry: dict[str, Any]) -> Epoch:
-    return Epoch(Formation(*map(int, entry["formation"])), tuple(map(_place, entry["places"])))
+def _epoch(entry: dict[str, Any]) -> EpochPlaces:
+    return EpochPlaces(Formation(*map(int, entry["formation"])), tuple(map(_place, entry["places"])))
 
 
-def _from_list(entries: list[dict[str, Any]]) -> Placement:
+def _from_list(entries: list[dict[str, Any]]) -> SiteMap:
     """As 0.1.0 wrote it."""
     sites = (Site(each["host"], each["pin"], each["on_loopback"]) for each in entries)
     places = tuple(Place(site, offset) for offset, site in enumerate(sites, 1))
-    return Placement(Epoch(Formation(FIRST_EPOCH, len(places), 1), places))
+    return SiteMap(EpochPlaces(Formation(FIRST_EPOCH, len(places), 1), places))
 
 
-def placement_from_json(text: str | bytes) -> Placement:
+def site_map_from_json(text: str | bytes) -> SiteMap:
     fields = json.loads(text)
     if fields and isinstance(fields, list):
         return _from_list(fields)
     arrival = fields["arrival"]
-    return Placement(
+    return SiteMap(
         present=_epoch(fields["present"]),
         coming=fields["coming"] and _epoch(fields["coming"]),
         arrival=arrival and Arrival(arrival["seat"], _place(arrival["place"])),
@@ -56,11 +56,11 @@ def placement_from_json(text: str | bytes) -> Placement:
     )
 
 
-def recall_placement(data_dir: str | Path) -> Placement | None:
+def recall_site_map(data_dir: str | Path) -> SiteMap | None:
     """None for a new data folder."""
     file = Path(data_dir, _FILE)
     try:
-        return placement_from_json(file.read_bytes())
+        return site_map_from_json(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, TypeError, KeyError, AttributeError):
@@ -69,30 +69,30 @@ def recall_placement(data_dir: str | Path) -> Placement | None:
 
 
 def present_size(data_dir: str, cluster: ClusterSettings) -> Size:
-    placement = recall_placement(data_dir)
-    return placement.present.size if placement and placement.sizes else (cluster.shards, cluster.replicas)
+    site_map = recall_site_map(data_dir)
+    return site_map.present.size if site_map and site_map.sizes else (cluster.shards, cluster.replicas)
 
 
-class PlacementFile:
+class SiteMapFile:
     def __init__(self, data_dir: str) -> None:
         self._data_dir = data_dir
         self._failure = ""
-        self._stored: Placement | None = None
+        self._stored: SiteMap | None = None
         with contextlib.suppress(DataLoss):
-            self._stored = recall_placement(data_dir)
+            self._stored = recall_site_map(data_dir)
 
-    def remember(self, placement: Placement, has_catalog: bool = True) -> str:
+    def remember(self, site_map: SiteMap, has_catalog: bool = True) -> str:
         """Returns why it could not, if so. The file is then as it was."""
         if self._stored and not has_catalog:
             # Nothing has accepted --shards yet, and it may have been mistyped.
-            was, now = self._stored.present.formation, placement.present.formation
+            was, now = self._stored.present.formation, site_map.present.formation
             if was.epoch == now.epoch and was.shards != now.shards:
                 return ""
         try:
-            if placement != self._stored:
+            if site_map != self._stored:
                 with drafted(Path(self._data_dir, _FILE)) as draft:
-                    draft.write_text(placement_to_json(placement))
-            self._stored, self._failure = placement, ""
+                    draft.write_text(site_map_to_json(site_map))
+            self._stored, self._failure = site_map, ""
         except OSError as error:
             if (failure := f"cannot note where the shards run: {error}") != self._failure:
                 log.warning("%s", failure)

@@ -28,7 +28,9 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Epoch:
+class EpochPlaces:
+    """Where the replicas of one epoch run."""
+
     formation: Formation
     # By seat. Those beyond have no place yet.
     places: tuple[Place, ...] = ()
@@ -78,11 +80,11 @@ class KnownNode:
 
 
 @dataclass(frozen=True)
-class Placement:
+class SiteMap:
     """A place is stored before the coordinator hears of it, so no catalog names an epoch that is not here."""
 
-    present: Epoch
-    coming: Epoch | None = None
+    present: EpochPlaces
+    coming: EpochPlaces | None = None
     arrival: Arrival | None = None
     # Whether a shard has had a second replica in this epoch: the catalog then knows which folders are good.
     has_had_replicas: bool = False
@@ -94,7 +96,7 @@ class Placement:
     has_shrunk: bool = False
 
     @property
-    def epochs(self) -> list[Epoch]:
+    def epochs(self) -> list[EpochPlaces]:
         return [self.present, self.coming] if self.coming else [self.present]
 
     @property
@@ -118,18 +120,18 @@ class Placement:
             # A single replica would lead by itself, while it is still empty.
             yield arrival.place.site, replace(post, replicas=max(post.replicas, 2))
 
-    def _post(self, epoch: Epoch, seat: int, place: Place, neighbours: int) -> Post:
+    def _post(self, epoch: EpochPlaces, seat: int, place: Place, neighbours: int) -> Post:
         number, shards, replicas = epoch.formation
         heals = self.heals if epoch is self.present else replicas > 1
         return Post(number, shards, seat, place.offset, replicas, neighbours, heals, is_coming=True)
 
-    def _resized(self, formation: Formation) -> Epoch:
+    def _resized(self, formation: Formation) -> EpochPlaces:
         for epoch in self.epochs:
             if (epoch.formation.epoch, epoch.formation.shards) == (formation.epoch, formation.shards):
-                return Epoch(formation, epoch.places[: formation.seats])
-        return Epoch(formation)
+                return EpochPlaces(formation, epoch.places[: formation.seats])
+        return EpochPlaces(formation)
 
-    def following(self, layout: Layout) -> "Placement":
+    def following(self, layout: Layout) -> "SiteMap":
         """Without the places that `layout` has no use for. New seats have none yet."""
         present = self._resized(layout.present)
         is_same_epoch = present.formation.epoch == self.present.formation.epoch
@@ -143,7 +145,7 @@ class Placement:
             sizes=tuple(sorted(sizes)),
         )
 
-    def without_catalog(self, epochs: Collection[int], asked: Size) -> "Placement":
+    def without_catalog(self, epochs: Collection[int], asked: Size) -> "SiteMap":
         """Going by the folders that have rows, which are of these epochs, or else by the head's numbers."""
         if len(epochs) > 1:
             raise DataLoss(
@@ -173,12 +175,12 @@ class Placement:
         return self.present.formation if self.sizes else self.present.formation._replace(replicas=replicas)
 
 
-def placement_at_start(stored: Placement | None, shards: int, replicas: int) -> Placement:
+def site_map_at_start(stored: SiteMap | None, shards: int, replicas: int) -> SiteMap:
     """For a head that is given these numbers. Its catalog has the last word."""
     if stored and are_among(stored.sizes, shards, replicas):
         return stored
     if stored is None or all(epoch.formation.shards != shards for epoch in stored.epochs):
-        return Placement(Epoch(Formation(FIRST_EPOCH, shards, replicas)))
+        return SiteMap(EpochPlaces(Formation(FIRST_EPOCH, shards, replicas)))
     formation = stored.present.formation
     raised = formation._replace(replicas=max(replicas, formation.replicas))
-    return replace(stored, present=Epoch(raised, stored.present.places))
+    return replace(stored, present=EpochPlaces(raised, stored.present.places))
