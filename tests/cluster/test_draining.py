@@ -138,14 +138,14 @@ def test_a_move_whose_only_copy_dies_does_not_hold_its_seat_for_ever(way):
     drain(world, "a")
     world.passes(2, copying=False)
     world.leave("a")
-    world.layout.move.stage = Move.ABANDONED
+    world.lineup.move.stage = Move.ABANDONED
     assert world.passes(400) == "a"
     if way == "removed":
         draining.remove(world.planner, "a", accept_loss=True)
     elif way == "replaced":
         world.join("n", host="a")
     else:
-        world.lives[0], world.layout.move.stage = world.up["b"].folders["shard-0"][0], Move.DONE
+        world.lives[0], world.lineup.move.stage = world.up["b"].folders["shard-0"][0], Move.DONE
     assert world.passes(5) == ("n" if way == "replaced" else "b")
 
 

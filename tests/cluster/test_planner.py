@@ -8,7 +8,7 @@ from embedps import DataLoss, InvalidArgument
 from embedps_server.launch.nodes import draining
 from embedps_server.launch.site_map import EpochPlaces, SiteMap
 from embedps_server.launch.sizes import check_has_had
-from embedps_server.layout import Formation, Layout
+from embedps_server.lineup import Formation, Lineup
 from tests.support.planned_nodes import CLUSTER, PORT, World
 
 THREE = {"a": ["shard-0-epoch-2"], "b": ["shard-1-epoch-2"], "c": ["shard-2-epoch-2"]}
@@ -78,29 +78,29 @@ def test_a_node_that_was_away_loses_its_old_folders_but_not_another_clusters(wor
 def test_an_old_copy_of_the_catalog_deletes_no_later_rows(is_from_during, with_its_site_map):
     world = World(2, 1, "ab")
     world.join("c")
-    old = world.layout, world.planner.site_map
+    old = world.lineup, world.planner.site_map
     world.begin_scaling(3, 1)
     world.passes(2)
-    old = (world.layout, world.planner.site_map) if is_from_during else old
+    old = (world.lineup, world.planner.site_map) if is_from_during else old
     world.end_scaling()
     world.passes(2)
-    world.layout, world.whole = old[0], False
+    world.lineup, world.whole = old[0], False
     world.new_head(old[1] if with_its_site_map else None)
     world.passes(10)
     if not (is_from_during and with_its_site_map):
         assert "catalog is" in str(world.planner.confusion or world.planner.sign_of_old_catalog())
         assert world.running() == THREE
     # A scaling that is given up, with the number of the epoch that has the rows.
-    world.layout = Layout(Formation(1, 2, 1), is_scaled=True, last_epoch=2)
+    world.lineup = Lineup(Formation(1, 2, 1), is_scaled=True, last_epoch=2)
     world.passes(10)
     assert all(set(names) <= world.up[node].folders.keys() for node, names in THREE.items())
 
 
 def test_a_catalog_that_never_knew_of_a_replica_does_not_delete_it():
     world = World(1, 1, "ab")
-    old = world.layout
+    old = world.lineup
     world.scale(1, 2)
-    world.layout = old
+    world.lineup = old
     world.new_head()
     world.passes(10)
     assert world.folders()["b"] == ["shard-0-replica-1"]
@@ -124,7 +124,7 @@ def test_without_a_catalog_an_earlier_epoch_has_the_numbers_that_were_given():
 
 @pytest.mark.parametrize("has_its_file", [True, False])
 def test_without_a_catalog_the_operator_chooses_among_the_epochs(world, has_its_file):
-    world.layout, before = None, world.folders()
+    world.lineup, before = None, world.folders()
     world.cluster = world.cluster if has_its_file else replace(world.cluster, shards=3, nodes=3)
     world.new_head(None if has_its_file else False)
     world.passes(10)

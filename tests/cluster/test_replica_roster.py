@@ -10,7 +10,7 @@ from embedps.v1.nodes_pb2 import NodeReport, Post
 from embedps_server.launch.nodes.attendance import AWAY_SECONDS
 from embedps_server.launch.nodes.replica_roster import ReplicaRoster
 from embedps_server.launch.sites import Site
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 REPAIR_AFTER, CLUSTER = 60, 77
 

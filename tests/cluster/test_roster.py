@@ -7,7 +7,7 @@ from embedps.v1.nodes_pb2 import NodeReport, Post
 from embedps_server.launch.nodes.attendance import SILENT_SECONDS
 from embedps_server.launch.nodes.roster import Roster
 from embedps_server.launch.sites import Site
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 BEFORE = [Site("host-a", "a", False), Site("host-b", "b", False)]
 

@@ -10,7 +10,7 @@ from embedps_server.launch.shard_folders import is_empty, mark_outdated, refuse_
 from embedps_server.launch.site_map import Arrival, EpochPlaces, KnownNode, Place, SiteMap
 from embedps_server.launch.site_map_file import SiteMapFile, recall_site_map
 from embedps_server.launch.sites import Site, assign_sites
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 A, B, C = (Site(host, f"pin-{host}", on_loopback=False) for host in "abc")
 

@@ -86,7 +86,7 @@ def test_a_shard_is_healthy_without_the_successor_of_a_replica_that_moves(server
         servers.coordinator.begin_move(0, "nowhere")
         wait_until(lambda: [each.role for each in client.status().shards[0].replicas] == ["primary", "down"])
         assert client.status().healthy
-        servers.coordinator.end_move(servers.coordinator.layout().move)
+        servers.coordinator.end_move(servers.coordinator.lineup().move)
 
 
 def test_a_client_from_before_the_replicas_comes_to_watch_for_failovers(servers, client):

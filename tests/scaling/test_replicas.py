@@ -66,7 +66,7 @@ def move(servers, seat):
 
     folder = servers.shard_configs[seat].folder
     wait_until(begin)
-    wait_until(lambda: not folder.exists() and servers.coordinator.layout().move is None)
+    wait_until(lambda: not folder.exists() and servers.coordinator.lineup().move is None)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -87,6 +87,6 @@ def test_a_move_to_a_node_that_never_answers_is_abandoned():
         with pytest.raises(embedps.InvalidArgument, match="is moving"):
             scale(servers, shards=2)
         coordinator.end_move(Move(node="nowhere", stage=Move.DONE))
-        assert coordinator.layout().move == Move(node="nowhere")
+        assert coordinator.lineup().move == Move(node="nowhere")
         coordinator.end_move(Move(node="nowhere"))
-        wait_until(lambda: coordinator.layout().move is None and roles(servers) == [["primary"]])
+        wait_until(lambda: coordinator.lineup().move is None and roles(servers) == [["primary"]])

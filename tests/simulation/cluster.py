@@ -26,7 +26,7 @@ from embedps_server.coordinator.catalog import read_catalog
 from embedps_server.coordinator.etcd_catalog import EtcdCatalog
 from embedps_server.coordinator.front import Front
 from embedps_server.coordinator.office import Office
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 from embedps_server.log.life_file import read_life
 from embedps_server.machine.machine import Machine
 from embedps_server.shard.services import ShardServices

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from embedps_server.coordinator.epochs import groups_of
-from embedps_server.layout import present_formation
+from embedps_server.lineup import present_formation
 from tests.simulation import model_etcd
 from tests.simulation.cluster import FOLDER
 

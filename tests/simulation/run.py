@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from unittest import mock
 
-from embedps_server.layout import layout_of, present_formation
+from embedps_server.lineup import lineup_of, present_formation
 from embedps_server.log import spares
 from embedps_server.shard.replica import parcels
 from embedps_server.store.succession import bequest
@@ -171,8 +171,8 @@ class Run:
         return len(others) < (self.plan.min_replicas if self.plan.reshapes else 1)
 
     def _is_in_shape(self):
-        layout = layout_of(catalog := self._cluster.catalog())
-        return layout.present == present_formation(catalog) and not (layout.move or layout.is_scaling)
+        lineup = lineup_of(catalog := self._cluster.catalog())
+        return lineup.present == present_formation(catalog) and not (lineup.move or lineup.is_scaling)
 
     def _minority(self):
         """A replica of each shard and a coordinator, where the others can do without them."""

@@ -7,7 +7,7 @@ from embedps.v1.storage_pb2 import Move
 from embedps_server.config import ShardAddress
 from embedps_server.coordinator.epochs import groups_of
 from embedps_server.coordinator.moves import end_move
-from embedps_server.layout import layout_of
+from embedps_server.lineup import lineup_of
 from embedps_server.replication.life import is_arrival
 
 
@@ -47,23 +47,23 @@ class Seating:
 
     def keep_following(self):
         cluster = self._cluster
-        self._follow(layout := layout_of(cluster.catalog()))
+        self._follow(lineup := lineup_of(cluster.catalog()))
         for node in cluster.coordinators:
             if node.server is not None:
                 self.tell(node.server)
         for coordinator, process in cluster.in_charge():
-            process.spawn(self._see_to_moves, coordinator, layout)
+            process.spawn(self._see_to_moves, coordinator, lineup)
         cluster.scheduler.after(self._random.random() * 0.3, self.keep_following)
 
-    def _follow(self, layout):
-        self._formations = {each.epoch: each for each in (layout.present, layout.coming) if each}
+    def _follow(self, lineup):
+        self._formations = {each.epoch: each for each in (lineup.present, lineup.coming) if each}
         for epoch in sorted(self._seated.keys() | self._formations.keys()):
             formation, nodes = self._formations.get(epoch), self._seated.setdefault(epoch, [])
             while len(nodes) > (formation.seats if formation else 0):
                 self._remove(nodes.pop())
             while formation and len(nodes) < formation.seats:
                 nodes.append(self._start(formation, len(nodes)))
-        present, move = layout.present, layout.move
+        present, move = lineup.present, lineup.move
         if self._arrival and (move is None or move.node != self._move):
             if self._arrival not in self._seated.get(self._arrival.epoch, ()):
                 self._remove(self._arrival)
@@ -90,10 +90,10 @@ class Seating:
 
         self._cluster.scheduler.after(self._random.choice([0, 1, 6]) * self._random.random(), remove)
 
-    def _see_to_moves(self, coordinator, layout):
-        move, random = layout.move, self._random
+    def _see_to_moves(self, coordinator, lineup):
+        move, random = lineup.move, self._random
         with contextlib.suppress(embedps.Error, OSError):
             if move is None and self.begins_moves and random.random() < 0.1:
-                coordinator.begin_move(random.randrange(layout.present.seats), str(random.getrandbits(64)))
+                coordinator.begin_move(random.randrange(lineup.present.seats), str(random.getrandbits(64)))
             elif move is not None and (move.stage == Move.DONE or random.random() < 0.03):
                 coordinator.ledger.update(lambda catalog: end_move(catalog, move))

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 import embedps
-from embedps_server.layout import present_formation
+from embedps_server.lineup import present_formation
 
 TRAINERS = 2
 # One for each shard, if there are three.

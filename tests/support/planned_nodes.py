@@ -1,4 +1,4 @@
-"""A planner, nodes that obey it and a coordinator that is only a layout, on a clock that the test turns."""
+"""A planner, nodes that obey it and a coordinator that is only a lineup, on a clock that the test turns."""
 
 import itertools
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from embedps_server.launch.posts import parse_name
 from embedps_server.launch.settings import ClusterSettings
 from embedps_server.launch.site_map import site_map_at_start
 from embedps_server.launch.site_map_file import site_map_from_json, site_map_to_json
-from embedps_server.layout import Formation, Layout
+from embedps_server.lineup import Formation, Lineup
 
 CLUSTER, PORT = 77, 7780
 _numbers = itertools.count(1)
@@ -62,7 +62,7 @@ class World:
     def __init__(self, shards, replicas, names, **options):
         self.now, self.sure, self.advice = 0.0, True, Advice()
         self.cluster = ClusterSettings(shards, PORT, "", nodes=len(names), replicas=replicas, **options)
-        self.layout = Layout(Formation(1, shards, replicas))
+        self.lineup = Lineup(Formation(1, shards, replicas))
         self.up, self.away = {name: Node(name) for name in names}, {}
         # By seat, the life that is in step, once the catalog has groups.
         self.lives, self.dispensable, self.moves = None, set(), []
@@ -90,7 +90,7 @@ class World:
         return seat in self.dispensable
 
     def all_in_step(self):
-        return not self.dispensable and not self.layout.move
+        return not self.dispensable and not self.lineup.move
 
     def is_whole(self):
         return self.whole
@@ -122,21 +122,21 @@ class World:
         return "".join(site.identity for site in self.planner.site_map.present.sites)
 
     def _follow(self, copying):
-        if self.layout is None:
+        if self.lineup is None:
             return self.planner.do_without_catalog()
-        present, move = self.planner.site_map.present, self.layout.move
+        present, move = self.planner.site_map.present, self.lineup.move
         if move and move.stage == Move.COPYING and copying and move.node in self.up:
             seat = move.replica * present.formation.shards + move.shard
             if folder := self.up[move.node].folders.get(present.name_of(seat)):
                 self.lives[seat], move.stage = folder[0], Move.DONE
-        self.advice = advice = self.planner.follow(self.layout)
+        self.advice = advice = self.planner.follow(self.lineup)
         if advice.ends_move:
-            self.layout = self.layout._replace(move=None)
+            self.lineup = self.lineup._replace(move=None)
         elif advice.new_move:
             seat, node = advice.new_move
             self.moves.append((present.sites[seat].identity, node))
             replica, shard = divmod(seat, present.formation.shards)
-            self.layout = self.layout._replace(move=Move(shard=shard, replica=replica, node=node))
+            self.lineup = self.lineup._replace(move=Move(shard=shard, replica=replica, node=node))
             self.note_lives()
 
     def note_lives(self):
@@ -147,7 +147,7 @@ class World:
         self.lives = {seat: life for seat, (life, _) in enumerate(folders)}
 
     def begin_scaling(self, shards, replicas):
-        present, last = self.layout.present, self.layout.last_epoch
+        present, last = self.lineup.present, self.lineup.last_epoch
         self._before = present
         if shards == present.shards:
             present, coming = present._replace(replicas=max(replicas, present.replicas)), None
@@ -155,12 +155,12 @@ class World:
             last += 1
             coming = Formation(last, shards, replicas)
         self._after = coming or present._replace(replicas=replicas)
-        self.layout = Layout(present, coming, is_scaling=True, is_scaled=True, last_epoch=last)
+        self.lineup = Lineup(present, coming, is_scaling=True, is_scaled=True, last_epoch=last)
 
     def end_scaling(self, commit=True):
         present = self._after if commit else self._before
         self.lives = self.lives if present.epoch == self._before.epoch else None
-        self.layout = Layout(present, is_scaled=True, last_epoch=self.layout.last_epoch)
+        self.lineup = Lineup(present, is_scaled=True, last_epoch=self.lineup.last_epoch)
 
     def scale(self, shards, replicas):
         self.begin_scaling(shards, replicas)

@@ -163,16 +163,16 @@ class Servers:
         with self._lock, suppress(Unavailable):
             if (
                 (coordinator := self.coordinator)
-                and (layout := coordinator.layout())
-                and self._is_new(layout)
+                and (lineup := coordinator.lineup())
+                and self._is_new(lineup)
             ):
-                self._follow(coordinator, layout)
+                self._follow(coordinator, lineup)
 
-    def _is_new(self, layout):
-        return layout.is_scaled or layout.move or self.guests or self._has_moved
+    def _is_new(self, lineup):
+        return lineup.is_scaled or lineup.move or self.guests or self._has_moved
 
-    def _follow(self, coordinator, layout):
-        present, coming, move = layout[:3]
+    def _follow(self, coordinator, lineup):
+        present, coming, move = lineup[:3]
         if present.epoch != self.shard_configs[0].epoch:
             self._drop_from(0)
         self._drop_from(present.seats)

@@ -6,7 +6,7 @@ from typing import Any
 from embedps.v1.replication_pb2 import Group
 from embedps.v1.storage_pb2 import Catalog, Move
 from embedps_server.config import ShardAddress
-from embedps_server.layout import Formation, coming_formation, present_formation
+from embedps_server.lineup import Formation, coming_formation, present_formation
 from embedps_server.replication.life import is_arrival
 from embedps_server.replication.reshaping import Shape
 

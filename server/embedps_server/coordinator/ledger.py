@@ -10,7 +10,7 @@ from embedps._core.errors import InvalidArgument, Unavailable
 from embedps.v1.storage_pb2 import Catalog
 from embedps_server.config import CoordinatorConfig, Durability
 from embedps_server.coordinator.epochs import add_groups
-from embedps_server.layout import layout_of, present_formation
+from embedps_server.lineup import lineup_of, present_formation
 from embedps_server.rpc.hosting import Unanswered
 
 
@@ -47,7 +47,7 @@ def check_fits(
             f"To change the number, start it with {present.shards} and run psctl scale --shards {shards}."
         )
     may_rise = not (catalog.HasField("unscaled") or catalog.HasField("move"))
-    known = (present.replicas, unscaled.replicas, layout_of(catalog).present.replicas)
+    known = (present.replicas, unscaled.replicas, lineup_of(catalog).present.replicas)
     if replicas not in known and not (may_rise and replicas > present.replicas):
         raise InvalidArgument(
             f"{where} holds a cluster with {present.replicas} replicas of each shard, not {replicas}. "

@@ -3,7 +3,7 @@
 from embedps._core.errors import InvalidArgument, Unavailable
 from embedps.v1.storage_pb2 import Catalog, Move
 from embedps_server.coordinator.epochs import add_groups
-from embedps_server.layout import present_formation
+from embedps_server.lineup import present_formation
 
 
 def begin_move(catalog: Catalog, seat: int, node: str) -> None:

@@ -13,7 +13,7 @@ from embedps_server.coordinator.epochs import Addresses
 from embedps_server.coordinator.etcd_catalog import Holder
 from embedps_server.coordinator.ledger import CatalogStore
 from embedps_server.coordinator.service import Coordinator, Surroundings
-from embedps_server.layout import present_formation
+from embedps_server.lineup import present_formation
 from embedps_server.machine.machine import Machine
 from embedps_server.machine.threads import Pause, Steps
 

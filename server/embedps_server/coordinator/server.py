@@ -14,7 +14,7 @@ from embedps_server.coordinator.moves import end_move
 from embedps_server.coordinator.office import Office
 from embedps_server.coordinator.service import Coordinator
 from embedps_server.coordinator.signpost import signpost_service
-from embedps_server.layout import Layout, layout_of
+from embedps_server.lineup import Lineup, lineup_of
 from embedps_server.machine.machine import Machine
 from embedps_server.rpc.hosting import Host, Service
 from embedps_server.rpc.metrics import gauge, serve_metrics
@@ -73,11 +73,11 @@ class CoordinatorServer:
         assert self._etcd is not None
         self._etcd.write_placement(placement)
 
-    def layout(self) -> Layout | None:
+    def lineup(self) -> Lineup | None:
         """None unless it is in charge of a catalog."""
         coordinator = self._office.coordinator
         catalog = None if coordinator is None else coordinator.ledger.catalog
-        return None if catalog is None else layout_of(catalog)
+        return None if catalog is None else lineup_of(catalog)
 
     def relocate(self, addresses: Sequence[ShardAddress], epoch: int = FIRST_EPOCH) -> None:
         self._office.surroundings.addresses.update(epoch, addresses)

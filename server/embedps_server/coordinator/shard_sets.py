@@ -16,7 +16,7 @@ from embedps_server.coordinator.ledger import Ledger
 from embedps_server.coordinator.replica_reports import IN_STEP, describe_shard
 from embedps_server.coordinator.shards import Method
 from embedps_server.coordinator.watchers import Watchers
-from embedps_server.layout import Formation, present_formation
+from embedps_server.lineup import Formation, present_formation
 from embedps_server.machine.machine import Machine
 from embedps_server.replication.reshaping import shape_of
 

@@ -13,7 +13,7 @@ from embedps_server.config import ShardAddress
 from embedps_server.coordinator.epochs import Addresses, formations, groups_of, has_rows_to_lose
 from embedps_server.coordinator.grpc_shards import GrpcShards
 from embedps_server.coordinator.ledger import Ledger
-from embedps_server.layout import Formation, present_formation
+from embedps_server.lineup import Formation, present_formation
 from embedps_server.machine.machine import Machine
 from embedps_server.machine.threads import Pause, Steps
 from embedps_server.replication import election

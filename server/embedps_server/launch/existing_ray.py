@@ -21,7 +21,7 @@ from embedps_server.launch.site_map import EpochPlaces, Place, SiteMap
 from embedps_server.launch.site_map_file import recall_site_map
 from embedps_server.launch.sites import Site, assign_sites
 from embedps_server.launch.warm_up import load_kernels
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 from embedps_server.machine import addresses
 
 

@@ -14,7 +14,7 @@ from embedps._core.errors import DataLoss
 from embedps._core.files import Files
 from embedps.v1.nodes_pb2 import NodeReport
 from embedps_server.launch.shard_folders import CLUSTER_FILE, is_ours, name_of
-from embedps_server.layout import Layout
+from embedps_server.lineup import Lineup
 from embedps_server.log.life_file import LIFE
 
 log = logging.getLogger("embedps")
@@ -35,30 +35,30 @@ class Witness(Protocol):
     def is_whole(self) -> bool: ...
 
 
-def is_unseated(folder: NodeReport.Folder, layout: Layout, witness: Witness) -> bool:
+def is_unseated(folder: NodeReport.Folder, lineup: Lineup, witness: Witness) -> bool:
     """Whether the catalog knows of it, and has no use for it."""
-    formations = filter(None, (layout.present, layout.coming))
+    formations = filter(None, (lineup.present, lineup.coming))
     if any(each.epoch == folder.epoch and folder.replica < each.replicas for each in formations):
         return False
-    if folder.epoch == layout.present.epoch:
-        is_known = witness.life_in_step(folder.shard % layout.present.shards) is not None
+    if folder.epoch == lineup.present.epoch:
+        is_known = witness.life_in_step(folder.shard % lineup.present.shards) is not None
     else:
-        is_known = folder.epoch <= layout.last_epoch
+        is_known = folder.epoch <= lineup.last_epoch
     return is_ours(folder, witness.cluster_id()) and (is_known or not folder.has_rows)
 
 
-def left_overs(folders: Iterable[NodeReport.Folder], layout: Layout, witness: Witness) -> list[str]:
+def left_overs(folders: Iterable[NodeReport.Folder], lineup: Lineup, witness: Witness) -> list[str]:
     """Rows go only while the present shards have all of theirs: the catalog may be an old copy."""
-    unseated = [folder for folder in folders if is_unseated(folder, layout, witness)]
+    unseated = [folder for folder in folders if is_unseated(folder, lineup, witness)]
     is_whole = any(folder.has_rows for folder in unseated) and witness.is_whole()
     return [name_of(folder) for folder in unseated if is_whole or not folder.has_rows]
 
 
 def sign_of_old_catalog(
-    folders: Iterable[NodeReport.Folder], layout: Layout, cluster: int
+    folders: Iterable[NodeReport.Folder], lineup: Lineup, cluster: int
 ) -> DataLoss | None:
     for folder in folders:
-        if folder.has_rows and is_ours(folder, cluster) and folder.epoch > layout.last_epoch:
+        if folder.has_rows and is_ours(folder, cluster) and folder.epoch > lineup.last_epoch:
             return DataLoss(
                 f"the catalog is older than the folder {name_of(folder)}: the cluster has been scaled since. "
                 "Put the latest back, or take this one away and run psctl catalog rebuild"

@@ -25,7 +25,7 @@ from embedps_server.launch.settings import ClusterSettings, NodeSettings
 from embedps_server.launch.shard_folders import epochs_with_rows, folder_reports
 from embedps_server.launch.site_map import SiteMap
 from embedps_server.launch.site_map_file import SiteMapFile
-from embedps_server.layout import Layout
+from embedps_server.lineup import Lineup
 from embedps_server.machine import addresses
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class FixedShards:
         self._polling = Polling(lambda: self._step(coordinator))
 
     def _step(self, coordinator: "CoordinatorServer") -> None:
-        if (layout := coordinator.layout()) and layout.is_scaling:
+        if (lineup := coordinator.lineup()) and lineup.is_scaling:
             coordinator.refuse_scaling(
                 InvalidArgument(
                     "a cluster that was started with --ray-address cannot be scaled: use psctl join"
@@ -75,48 +75,48 @@ class OwnShards(FixedShards):
         self._crew = Crew(node.logs, (post for _, post in site_map.posts() if post.name in running))
         self._strays = sorted(running.difference(self._crew.posts))
         # The last that was carried out in full.
-        self._done: Layout | None = None
+        self._done: Lineup | None = None
         # The last whose left-overs have all been deleted.
-        self._cleared: Layout | None = None
+        self._cleared: Lineup | None = None
         self.has_compared = False
         # The new processes of a scaling, until they serve.
         self._starting: set[str] = set()
         self._patience = Patience(Clock())
 
     def _step(self, coordinator: "CoordinatorServer") -> None:
-        is_in_charge, layout, advice = bool(coordinator.charge), coordinator.layout(), Advice()
+        is_in_charge, lineup, advice = bool(coordinator.charge), coordinator.lineup(), Advice()
         if is_in_charge and not self.has_compared:
-            self.refusal = self._compare(layout, coordinator.cluster_id())
+            self.refusal = self._compare(lineup, coordinator.cluster_id())
             if self.refusal:
                 return coordinator.relocate((), self.site_map.present.formation.epoch)
-        if layout and layout != self._done:
-            advice = self._carry_out(layout)
-        if layout and layout.is_scaling and not advice.refusal:
+        if lineup and lineup != self._done:
+            advice = self._carry_out(lineup)
+        if lineup and lineup.is_scaling and not advice.refusal:
             advice = self._patience.advice(self._problem())
         else:
             self._patience.renew()
-        unstored = self._file.remember(self.site_map, has_catalog=layout is not None)
+        unstored = self._file.remember(self.site_map, has_catalog=lineup is not None)
         # A cluster that had nodes may have been stopped in the middle of a move.
-        advice = advice._replace(ends_move=layout.move if layout else None)
+        advice = advice._replace(ends_move=lineup.move if lineup else None)
         advise(coordinator, self._cluster.port, self.site_map, advice, unstored)
         self.has_compared |= is_in_charge
-        if layout and layout != self._cleared:
-            self._delete_left_overs(layout, coordinator)
+        if lineup and lineup != self._cleared:
+            self._delete_left_overs(lineup, coordinator)
 
-    def _compare(self, layout: Layout | None, cluster_id: int) -> DataLoss | None:
+    def _compare(self, lineup: Lineup | None, cluster_id: int) -> DataLoss | None:
         folders = folder_reports(self._node.data_dir)
         try:
-            if layout is None:
+            if lineup is None:
                 self.site_map.without_catalog(epochs_with_rows(folders), self.site_map.present.size)
                 return None
-            self.site_map.check_is_not_ahead_of(layout)
+            self.site_map.check_is_not_ahead_of(lineup)
         except DataLoss as refusal:
             return refusal
-        return sign_of_old_catalog(folders, layout, cluster_id)
+        return sign_of_old_catalog(folders, lineup, cluster_id)
 
-    def _carry_out(self, layout: Layout) -> Advice:
+    def _carry_out(self, lineup: Lineup) -> Advice:
         """What goes makes room for what comes, so it goes first."""
-        self.site_map = self.site_map.following(layout)
+        self.site_map = self.site_map.following(lineup)
         self._crew.kill(self._strays)
         self._strays = []
         self._crew.keep_only([post for _, post in self.site_map.posts()])
@@ -124,20 +124,20 @@ class OwnShards(FixedShards):
             self.site_map = placed_here(self.site_map, self._cluster, self._node, self._is_free)
         except Error as refusal:
             return Advice(refusal=refusal)
-        if self._file.remember(self.site_map) and layout.is_scaling:
+        if self._file.remember(self.site_map) and lineup.is_scaling:
             return Advice()
         posts = [post for _, post in self.site_map.posts()]
         self._starting.update(post.name for post in posts if post.name not in self._crew.posts)
         self._crew.start(self._cluster, self._node, posts)
-        self._done = layout
+        self._done = lineup
         return Advice()
 
-    def _delete_left_overs(self, layout: Layout, coordinator: "CoordinatorServer") -> None:
+    def _delete_left_overs(self, lineup: Lineup, coordinator: "CoordinatorServer") -> None:
         data_dir = self._node.data_dir
-        unseated = [each for each in folder_reports(data_dir) if is_unseated(each, layout, coordinator)]
-        gone = [name for name in left_overs(unseated, layout, coordinator) if discard(Path(data_dir, name))]
+        unseated = [each for each in folder_reports(data_dir) if is_unseated(each, lineup, coordinator)]
+        gone = [name for name in left_overs(unseated, lineup, coordinator) if discard(Path(data_dir, name))]
         empty_the_bin(data_dir)
-        self._cleared = layout if len(gone) == len(unseated) else None
+        self._cleared = lineup if len(gone) == len(unseated) else None
 
     def _is_free(self, offset: int) -> bool:
         with contextlib.suppress(Error):

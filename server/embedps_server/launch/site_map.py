@@ -10,7 +10,7 @@ from embedps_server.config import FIRST_EPOCH, ShardAddress
 from embedps_server.launch.posts import Post, seat_name
 from embedps_server.launch.sites import Site
 from embedps_server.launch.sizes import Size, are_among, describe_size
-from embedps_server.layout import Formation, Layout
+from embedps_server.lineup import Formation, Lineup
 from embedps_server.machine.addresses import LOOPBACK, join_address
 
 
@@ -131,17 +131,17 @@ class SiteMap:
                 return EpochPlaces(formation, epoch.places[: formation.seats])
         return EpochPlaces(formation)
 
-    def following(self, layout: Layout) -> "SiteMap":
-        """Without the places that `layout` has no use for. New seats have none yet."""
-        present = self._resized(layout.present)
+    def following(self, lineup: Lineup) -> "SiteMap":
+        """Without the places that `lineup` has no use for. New seats have none yet."""
+        present = self._resized(lineup.present)
         is_same_epoch = present.formation.epoch == self.present.formation.epoch
-        sizes = {*self.sizes, self.present.size, present.size} if layout.is_scaled else self.sizes
+        sizes = {*self.sizes, self.present.size, present.size} if lineup.is_scaled else self.sizes
         return replace(
             self,
             present=present,
-            coming=self._resized(layout.coming) if layout.coming else None,
-            arrival=self.arrival if layout.move and is_same_epoch else None,
-            has_had_replicas=(is_same_epoch and self.heals) or layout.move is not None,
+            coming=self._resized(lineup.coming) if lineup.coming else None,
+            arrival=self.arrival if lineup.move and is_same_epoch else None,
+            has_had_replicas=(is_same_epoch and self.heals) or lineup.move is not None,
             sizes=tuple(sorted(sizes)),
         )
 
@@ -159,10 +159,10 @@ class SiteMap:
         (number,) = epochs
         is_coming = self.coming is not None and self.coming.formation.epoch == number
         formation = self.coming.formation if self.coming and is_coming else Formation(number, *asked)
-        return self.following(Layout(formation, is_scaled=bool(self.sizes)))
+        return self.following(Lineup(formation, is_scaled=bool(self.sizes)))
 
-    def check_is_not_ahead_of(self, layout: Layout) -> None:
-        if (epoch := self.present.formation.epoch) > layout.present.epoch:
+    def check_is_not_ahead_of(self, lineup: Lineup) -> None:
+        if (epoch := self.present.formation.epoch) > lineup.present.epoch:
             raise DataLoss(
                 "the catalog is an old copy, from before the cluster was scaled to "
                 f"{describe_size(*self.present.size)}. Put the latest back, or take this one away and run "

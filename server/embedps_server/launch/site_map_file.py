@@ -14,7 +14,7 @@ from embedps_server.launch.settings import ClusterSettings
 from embedps_server.launch.site_map import Arrival, EpochPlaces, KnownNode, Place, SiteMap
 from embedps_server.launch.sites import Site
 from embedps_server.launch.sizes import Size
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 log = logging.getLogger("embedps")
 

@@ -10,7 +10,7 @@ from embedps_server.coordinator.ledger import check_fits
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, check_replicas
 from embedps_server.launch.site_map_file import recall_site_map
 from embedps_server.launch.sizes import Size, check_has_had, describe_size
-from embedps_server.layout import layout_of, present_formation
+from embedps_server.lineup import lineup_of, present_formation
 from embedps_server.machine.disk import Disk
 
 
@@ -35,7 +35,7 @@ def check_start(cluster: ClusterSettings, data_dir: Path) -> str | None:
     shards, replicas = size = _size_to_start_with(cluster, data_dir, catalog)
     check_replicas(replicas, cluster.min_replicas, cluster.durability)
     check_fits(catalog, str(data_dir), shards, replicas, cluster.durability)
-    if cluster.ray_address and catalog and layout_of(catalog).present != (FIRST_EPOCH, shards, 1):
+    if cluster.ray_address and catalog and lineup_of(catalog).present != (FIRST_EPOCH, shards, 1):
         raise InvalidArgument(
             "a cluster that has been scaled, or has replicas, cannot run with --ray-address: use psctl join"
         )

@@ -4,7 +4,7 @@ from embedps._core.errors import Unavailable
 from embedps.v1.coordinator_pb2 import Operation
 from embedps.v1.storage_pb2 import Catalog
 from embedps_server.coordinator.scaling.task import Task, finish, names_of
-from embedps_server.layout import present_formation
+from embedps_server.lineup import present_formation
 
 _LOOK_SECONDS = 0.1
 

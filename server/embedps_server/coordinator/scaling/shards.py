@@ -13,7 +13,7 @@ from embedps_server.coordinator.scaling.task import ANSWER_SECONDS, Task, answer
 from embedps_server.coordinator.shard_sets import ShardSet, ShardSets
 from embedps_server.coordinator.shards import patience_of, total_of
 from embedps_server.coordinator.transactions import RECHECK_SECONDS, Transactions
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 from embedps_server.machine.machine import Machine
 from embedps_server.rpc.hosting import Unanswered
 

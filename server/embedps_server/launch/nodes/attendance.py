@@ -10,7 +10,7 @@ from embedps.v1.nodes_pb2 import NodeReport
 from embedps_server.launch.posts import plain_name, seat_name
 from embedps_server.launch.shard_folders import name_of
 from embedps_server.launch.sites import Site, waiting_for_its_node
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 log = logging.getLogger("embedps")
 

@@ -24,10 +24,10 @@ _NO_MOVES = 'with durability "none" no replica can move, since it catches up fro
 
 
 def node_list(planner: Planner) -> NodeList:
-    site_map, roster, layout = planner.site_map, planner.roster, planner.layout
+    site_map, roster, lineup = planner.site_map, planner.roster, planner.lineup
     listed = list_nodes(site_map, [heard.report.identity for heard in roster.up()])
-    listed.problem = "a scaling is under way" if layout and layout.is_scaling else planner.moves.problem
-    if layout and layout.move and (move := planner.moves.under_way):
+    listed.problem = "a scaling is under way" if lineup and lineup.is_scaling else planner.moves.problem
+    if lineup and lineup.move and (move := planner.moves.under_way):
         names = names_of(members(site_map))
         listed.move.replica, listed.move.source, listed.move.target = (
             move[0],
@@ -35,7 +35,7 @@ def node_list(planner: Planner) -> NodeList:
             names.get(move[2], ""),
         )
     seating = Seating(site_map.present.formation, site_map.present.sites)
-    listed.is_even = not (layout and layout.move) and not seating.evening_move(open_sites(site_map, roster))
+    listed.is_even = not (lineup and lineup.move) and not seating.evening_move(open_sites(site_map, roster))
     return listed
 
 
@@ -58,7 +58,7 @@ def _sites_without(planner: Planner, site: Site) -> list[Site]:
 def drain(planner: Planner, name: str, undo: bool, can_move: bool) -> None:
     planner.check_is_settled()
     node = find_node(planner.site_map, name)
-    if not undo and planner.layout and planner.layout.is_scaling:
+    if not undo and planner.lineup and planner.lineup.is_scaling:
         raise Unavailable("the cluster is being scaled: drain the node once that is over")
     if not undo and not node.is_drained and planner.site_map.present.seats_on(node.site.identity):
         if not can_move:

@@ -25,7 +25,7 @@ from embedps_server.launch.polling import Polling
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, NodeSettings
 from embedps_server.launch.site_map import Arrival, SiteMap, site_map_at_start
 from embedps_server.launch.site_map_file import SiteMapFile, recall_site_map
-from embedps_server.layout import layout_of
+from embedps_server.lineup import lineup_of
 from embedps_server.machine.addresses import join_address
 from embedps_server.machine.disk import Disk
 from embedps_server.rpc.hosting import Host
@@ -52,7 +52,7 @@ class HeadService:
         self._planner = Planner(cluster, self.recalled(), self, Clock())
         # What the catalog said before there was a coordinator to ask.
         catalog = self._read_catalog()
-        self._first_layout = layout_of(catalog) if catalog else None
+        self._first_lineup = lineup_of(catalog) if catalog else None
         self._first_cluster = catalog.latest.cluster if catalog else 0
         # Why the last step could not store the site map.
         self._unstored = ""
@@ -90,24 +90,24 @@ class HeadService:
         return self.coordinator is not None and self.coordinator.all_in_step()
 
     def is_whole(self) -> bool:
-        return self._wholeness.was_seen_under(self._planner.layout)
+        return self._wholeness.was_seen_under(self._planner.lineup)
 
     def lack_of_room(self, arrival: Arrival) -> str | None:
         return self._room.lack(arrival)
 
     def _step(self) -> None:
         coordinator, advice = self.coordinator, Advice()
-        layout = coordinator.layout() if coordinator else self._first_layout
+        lineup = coordinator.lineup() if coordinator else self._first_lineup
         with self._lock:
             planner = self._planner
-            if layout:
-                advice = planner.follow(layout)
+            if lineup:
+                advice = planner.follow(lineup)
             else:
                 planner.do_without_catalog()
             site_map, is_confused = planner.site_map, planner.confusion is not None
         self._unstored = self._store(site_map)
         self._room.follow(site_map)
-        is_moved = layout and layout.move and layout.move.stage == Move.DONE
+        is_moved = lineup and lineup.move and lineup.move.stage == Move.DONE
         if site_map.arrival and not is_moved and self.lack_of_room(site_map.arrival) != "":
             # The primary starts to copy once the coordinator has the address.
             site_map = replace(site_map, arrival=None)

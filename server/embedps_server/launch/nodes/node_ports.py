@@ -9,7 +9,7 @@ from embedps_server.launch.ports import ANY_OFFSET, Ports
 from embedps_server.launch.settings import ClusterSettings
 from embedps_server.launch.site_map import EpochPlaces, Place, SiteMap
 from embedps_server.launch.sites import Site
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 log = logging.getLogger("embedps")
 

@@ -20,7 +20,7 @@ from embedps_server.launch.posts import Post
 from embedps_server.launch.settings import ClusterSettings
 from embedps_server.launch.shard_folders import epochs_with_rows
 from embedps_server.launch.site_map import EpochPlaces, SiteMap
-from embedps_server.layout import Layout
+from embedps_server.lineup import Lineup
 
 
 class Planner:
@@ -35,7 +35,7 @@ class Planner:
         self._cluster, self.replication, self._clock = cluster, replication, clock
         self.site_map = site_map
         # As last followed.
-        self.layout: Layout | None = None
+        self.lineup: Lineup | None = None
         self.moves = Moves(replication, clock)
         self.roster = self._new_roster()
         # Why nothing may run: there is no catalog to say which folders count, or only an old copy.
@@ -72,9 +72,9 @@ class Planner:
             roster = self._new_roster()
             roster.take_over(self.roster)
             self.roster = roster
-        roster, move = self.roster, self.layout and self.layout.move
-        roster.nodes, roster.has_catalog = self._nodes(), self.layout is not None
-        roster.is_scaling = self.layout is not None and self.layout.is_scaling
+        roster, move = self.roster, self.lineup and self.lineup.move
+        roster.nodes, roster.has_catalog = self._nodes(), self.lineup is not None
+        roster.is_scaling = self.lineup is not None and self.lineup.is_scaling
         roster.closed = closed_nodes(site_map) | ({move.node} if move else set())
         roster.moving = site_map.present.seat_of(move) if move else None
         roster.abandoned_for = move.node if move and move.stage == Move.ABANDONED else ""
@@ -107,7 +107,7 @@ class Planner:
         folders = (
             each for report in reports or [h.report for h in self.roster.up()] for each in report.folders
         )
-        return self.layout and sign_of_old_catalog(folders, self.layout, self.replication.cluster_id())
+        return self.lineup and sign_of_old_catalog(folders, self.lineup, self.replication.cluster_id())
 
     def _orders_for(self, report: NodeReport) -> NodeOrders:
         roster, site_map, identity = self.roster, self.site_map, report.identity
@@ -126,8 +126,8 @@ class Planner:
             if site.identity == identity and (post.is_coming or post.seat in seats)
         ]
         discarded = {*map(site_map.present.name_of, roster.discarded_on(identity))}
-        if self.layout and self.replication.is_sure():
-            discarded.update(left_overs(report.folders, self.layout, self.replication))
+        if self.lineup and self.replication.is_sure():
+            discarded.update(left_overs(report.folders, self.lineup, self.replication))
         return NodeOrders(
             posts=[asdict(post) for post in posts],  # type: ignore[misc]
             outdated=map(site_map.present.name_of, roster.outdated_on(identity)),
@@ -148,23 +148,23 @@ class Planner:
         except DataLoss as confusion:
             self.confusion = confusion
 
-    def follow(self, layout: Layout) -> Advice:
+    def follow(self, lineup: Lineup) -> Advice:
         self._lacks_catalog = False
         try:
-            self.site_map.check_is_not_ahead_of(layout)
+            self.site_map.check_is_not_ahead_of(lineup)
         except DataLoss as confusion:
             self.confusion = confusion
             return Advice()
-        self.layout, self.confusion = layout, None
-        self.change_to(self.site_map.following(layout))
-        if layout.is_scaling:
+        self.lineup, self.confusion = lineup, None
+        self.change_to(self.site_map.following(lineup))
+        if lineup.is_scaling:
             return self._scale()
         self._first_new_seat = self._scaling_since = None
         self._patience.renew()
         if not self.site_map.present.is_placed:
             return Advice()
-        if layout.move:
-            site_map, advice = self.moves.follow(layout.move, self.site_map, self.roster, self.ports())
+        if lineup.move:
+            site_map, advice = self.moves.follow(lineup.move, self.site_map, self.roster, self.ports())
             self.change_to(site_map)
             return advice
         return self.moves.next(self.site_map, self.roster) if self.knows_who_is_up() else Advice()
@@ -214,7 +214,7 @@ class Planner:
 
     def check_is_settled(self) -> None:
         """Before an operator's change to the nodes."""
-        if not (self.layout and self.replication.is_sure() and self.knows_who_is_up()):
+        if not (self.lineup and self.replication.is_sure() and self.knows_who_is_up()):
             raise Unavailable(
                 "the coordinator has just started, or has no catalog; see psctl status, and try again"
             )

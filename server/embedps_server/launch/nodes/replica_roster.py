@@ -16,7 +16,7 @@ from embedps_server.launch.nodes.spreading import Seating
 from embedps_server.launch.shard_folders import is_ours
 from embedps_server.launch.site_map import Arrival
 from embedps_server.launch.sites import Site
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 log = logging.getLogger("embedps")
 

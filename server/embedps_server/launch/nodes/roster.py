@@ -8,7 +8,7 @@ from embedps._core.clock import Clock
 from embedps._core.errors import InvalidArgument
 from embedps_server.launch.nodes.attendance import Attendance, Heard
 from embedps_server.launch.sites import Folders, Site, assign_sites, shards_that_stay
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 log = logging.getLogger("embedps")
 

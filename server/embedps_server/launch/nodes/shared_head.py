@@ -115,8 +115,8 @@ class SharedHead(HeadService):
             if not self._is_head and stored.HasField("plan"):
                 self._plan = stored.plan
             self._planner = Planner(cluster_of(self._plan), site_map, self, Clock())
-            if layout := coordinator.layout():
-                self._planner.follow(layout)
+            if lineup := coordinator.lineup():
+                self._planner.follow(lineup)
             self._stored, self._stored_bytes, self._checked_at = None, raw, began
             self._refusal, self._charge = None, charge
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from embedps_server.launch.sites import Site
-from embedps_server.layout import Formation
+from embedps_server.lineup import Formation
 
 
 class Seating:

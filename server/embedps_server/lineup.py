@@ -18,7 +18,7 @@ class Formation(NamedTuple):
         return self.shards * self.replicas
 
 
-class Layout(NamedTuple):
+class Lineup(NamedTuple):
     # While the number of replicas changes, it has the greater of the two.
     present: Formation
     # While the number of shards changes. It then becomes `present`, or is never heard of again.
@@ -41,13 +41,13 @@ def coming_formation(catalog: Catalog) -> Formation | None:
     return Formation(scaling.epoch, scaling.after.shards, scaling.after.replicas) if scaling.epoch else None
 
 
-def layout_of(catalog: Catalog) -> Layout:
+def lineup_of(catalog: Catalog) -> Lineup:
     present, scaling = present_formation(catalog), catalog.scaling
     # One that is to go may still be the only one in step.
     counts = [present.replicas, *(group.replicas - group.HasField("moving") for group in catalog.groups)]
     if scaling.id and not scaling.epoch:
         counts += [scaling.before.replicas, scaling.after.replicas]
-    return Layout(
+    return Lineup(
         present._replace(replicas=max(counts)),
         coming_formation(catalog),
         catalog.move if catalog.HasField("move") else None,
