@@ -6,6 +6,10 @@ from embedps.v1.storage_pb2 import Catalog, Move
 from embedps_server.config import FIRST_EPOCH
 
 
+def describe_size(shards: int, replicas: int) -> str:
+    return f"{shards} shard{'s' * (shards != 1)}" + f" of {replicas} replicas" * (replicas > 1)
+
+
 class Formation(NamedTuple):
     """The replicas of one epoch. Replica r of shard i has the seat `r * shards + i`."""
 

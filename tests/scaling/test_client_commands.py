@@ -29,7 +29,7 @@ def psctl(servers):
 def test_psctl_scales_and_says_what_found_no_room(client, psctl):
     client.create_table("tight", 1, capacity=6, index_num=60).put([0, 1, 2], 1.0)
     output = psctl("scale", "--shards", 3)
-    assert output.stdout == "the cluster has 3 shards with 1 replica each\n"
+    assert output.stdout == "the cluster has 3 shards\n"
     assert "warning: no room for 1 row" in output.stderr
     assert psctl("scale", "--replicas", 2, "--json").json == {
         "shards": 3,
@@ -68,7 +68,7 @@ def test_a_scaling_outlasts_ctrl_c_and_is_given_up(servers, client, psctl, monke
     # No new shard starts meanwhile.
     with servers._lock, ThreadPoolExecutor(1) as thread:
         assert "psctl scale --cancel" in psctl("scale", "--shards", 3, expect=130).stderr
-        assert "to 3 shards with 1 replica each: starting" in psctl("status").stdout
+        assert "to 3 shards: starting" in psctl("status").stdout
         assert psctl("status", "--json").json["scaling"]["shards"] == 3
         assert psctl("scale", "--cancel", "--json").json == {"cancelled": True}
         assert client.status().scaling is None

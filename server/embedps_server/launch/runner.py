@@ -20,7 +20,7 @@ from embedps_server.launch.ray_node import STOP_FILE, keep_ray_quiet
 from embedps_server.launch.running_node import RunningNode
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, LaunchSettings
 from embedps_server.launch.site_map_file import present_size
-from embedps_server.launch.sizes import describe_size
+from embedps_server.lineup import describe_size
 from embedps_server.machine import addresses
 from embedps_server.machine.memory import memory_warning
 

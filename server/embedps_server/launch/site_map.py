@@ -9,8 +9,8 @@ from embedps.v1.storage_pb2 import Move
 from embedps_server.config import FIRST_EPOCH, ShardAddress
 from embedps_server.launch.posts import Post, seat_name
 from embedps_server.launch.sites import Site
-from embedps_server.launch.sizes import Size, are_among, describe_size
-from embedps_server.lineup import Formation, Lineup
+from embedps_server.launch.sizes import Size, are_among
+from embedps_server.lineup import Formation, Lineup, describe_size
 from embedps_server.machine.addresses import LOOPBACK, join_address
 
 

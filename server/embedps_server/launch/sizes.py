@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 
 from embedps._core.errors import InvalidArgument
+from embedps_server.lineup import describe_size
 
 Size = tuple[int, int]
-
-
-def describe_size(shards: int, replicas: int) -> str:
-    return f"{shards} shard{'s' * (shards != 1)}" + f" of {replicas} replicas" * (replicas > 1)
 
 
 def are_among(sizes: Sequence[Size], shards: int, replicas: int) -> bool:

@@ -9,8 +9,8 @@ from embedps_server.coordinator.catalog import read_catalog
 from embedps_server.coordinator.ledger import check_fits
 from embedps_server.launch.settings import COORDINATOR, ClusterSettings, check_replicas
 from embedps_server.launch.site_map_file import recall_site_map
-from embedps_server.launch.sizes import Size, check_has_had, describe_size
-from embedps_server.lineup import lineup_of, present_formation
+from embedps_server.launch.sizes import Size, check_has_had
+from embedps_server.lineup import describe_size, lineup_of, present_formation
 from embedps_server.machine.disk import Disk
 
 

@@ -11,7 +11,7 @@ from embedps_server.cli import exit_codes
 from embedps_server.cli.options import AsJson
 from embedps_server.cli.output import display, printer
 from embedps_server.cli.target import Target, with_target
-from embedps_server.launch.sizes import describe_size
+from embedps_server.lineup import describe_size
 
 if TYPE_CHECKING:
     import embedps

@@ -17,7 +17,7 @@ from embedps_server.coordinator.scaling.task import ANSWER_SECONDS, Task, whole_
 from embedps_server.coordinator.shard_sets import ShardSets
 from embedps_server.coordinator.shards import patience_of
 from embedps_server.coordinator.transactions import Transactions, add_answer
-from embedps_server.lineup import present_formation
+from embedps_server.lineup import describe_size, present_formation
 from embedps_server.machine.machine import Machine
 from embedps_server.rpc.hosting import Unanswered, error_for, message_of
 
@@ -27,7 +27,7 @@ _RETRY_SECONDS = 0.1
 
 
 def _in_words(counts: Counts) -> str:
-    return f"{counts.shards} x {counts.replicas} (shards x replicas)"
+    return describe_size(counts.shards, counts.replicas)
 
 
 class Scaler:
