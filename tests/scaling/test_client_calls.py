@@ -242,3 +242,22 @@ def test_a_push_that_fewer_shards_make_too_many_terms_of_is_summed_first(client,
     assert len(rerouted(total._terms, len(IDS), 1)) > 7
     assert table.push_gradient(total) == embedps.PushResult(len(IDS) - 1, 2)
     assert [sums(table, ids) for ids in ([0], [1], IDS[2:])] == [[113], [200], [6]]
+
+
+def test_a_push_that_fails_while_it_is_summed_is_retried_only_once(client, monkeypatch):
+    def fail(*_):
+        raise embedps.Unavailable("no answer")
+
+    monkeypatch.setattr("embedps._calls.push.MAX_LISTS_PER_CALL", 1)
+    monkeypatch.setattr("embedps._calls.push.fewer_terms", fail)
+    table, ones = sums_table(client), -np.ones((len(IDS), DIM))
+    total = table.lookup(IDS).gradient(ones) + embedps.SparseGradient(IDS, ones)
+    with pytest.raises(embedps.Unavailable) as raised:
+        table.push_gradient(total)
+    with pytest.raises(embedps.Unavailable):
+        raised.value.retry()
+    monkeypatch.undo()
+    raised.value.retry()
+    with pytest.raises(embedps.Error, match="finished already"):
+        raised.value.retry()
+    assert sums(table) == [2]

@@ -60,6 +60,24 @@ def repeatable(work: Callable[[], T]) -> T:
         raise Unavailable(str(error), error.shards, partial(repeatable, work)) from None
 
 
+def only_once(call: Callable[[], T], what: str) -> Callable[[], T]:
+    """For the retry of a call that has no tickets yet. Used again, it goes on with the last try's."""
+    rest: Callable[[], T] | None = call
+
+    def resume() -> T:
+        nonlocal rest
+        step, rest = rest, None
+        if step is None:
+            raise Error(f"{what}: this call has been finished already")
+        try:
+            return step()
+        except Unavailable as error:
+            rest = error._resume
+            raise
+
+    return resume
+
+
 def before_changes(error: Error) -> Error:
     """`error` for a refusal that came before the first change, saying so once."""
     return type(error)(f"{_UNCHANGED.sub('', str(error))}; nothing was changed")

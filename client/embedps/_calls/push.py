@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from embedps._calls.backward import Backward
 from embedps._calls.exchange import Exchange, KeepRest
-from embedps._calls.failures import sequel
+from embedps._calls.failures import only_once, sequel
 from embedps._calls.gradient import SparseGradient, Term
 from embedps._calls.merging import fewer_terms
 from embedps._calls.planning import shards_with
@@ -119,7 +119,9 @@ def push_sparse(
             ]
         except Unavailable as error:
             # No shard has applied anything.
-            raise Unavailable(str(error), tuple(range(len(connection.links))), again) from None
+            raise Unavailable(
+                str(error), tuple(range(len(connection.links))), only_once(again, "push")
+            ) from None
         # The sums may not be finite.
         owned = False
     tables = table_set(connection, [key for key, _ in terms])
