@@ -78,7 +78,7 @@ def test_the_folder_that_a_single_replica_moved_from_never_displaces_the_new_one
 def test_a_move_that_fails_is_given_up_and_tried_on_another_node(fault):
     world = World(1, 1, "abc")
     world.up["b"].problem = "the port is taken" if fault == "cannot start" else ""
-    world.up["b"].lack_of_room = "too little memory" if fault == "no room" else ""
+    world.up["b"].seats_too_large = {0} if fault == "no room" else set()
     drain(world, "a")
     world.passes(2, copying=False)
     if fault == "away":
@@ -120,6 +120,33 @@ def test_a_node_needs_room_for_the_replica_that_comes_and_for_those_that_it_has(
 
     found = lack_of_room(arrival, present, ask)
     assert lack in found if lack else found == lack
+
+
+def test_a_replica_that_fits_nowhere_holds_up_no_other_and_moves_once_there_is_room():
+    world = World(4, 1, "ab")
+    large, _ = (seat for seat, node in enumerate(world.passes()) if node == "a")
+    world.up["b"].seats_too_large = {large}
+    drain(world, "a")
+    assert [seat for seat, node in enumerate(world.passes(20)) if node == "a"] == [large]
+    assert draining.node_list(world.planner).problem == "too little memory"
+    world.up["b"].seats_too_large = set()
+    assert "a" not in world.passes(40)
+
+
+def test_rebalancing_ends_beside_a_node_that_is_too_small_and_tries_it_again_next_time():
+    world = World(4, 1, "ab")
+    world.join("c")
+    world.up["c"].seats_too_large = {0, 1, 2, 3}
+    while True:
+        draining.rebalance(world.planner, can_move=True)
+        if (listed := draining.node_list(world.planner)).is_even:
+            break
+        assert "c" not in world.passes()
+    assert listed.problem == "too little memory"
+    world.passes(5)
+    world.up["c"].seats_too_large = set()
+    draining.rebalance(world.planner, can_move=True)
+    assert "c" in rebalanced(world)
 
 
 def test_an_arrival_has_the_budget_that_it_will_keep():

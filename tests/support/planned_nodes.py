@@ -23,7 +23,7 @@ class Node:
         self.report = NodeReport(**{"identity": name, "host": name, **report})
         # By name. A folder is its life and its cluster.
         self.posts, self.folders, self.problem = {}, {}, ""
-        self.lack_of_room = ""
+        self.seats_too_large = set()
         # The posts that it has ended.
         self.ended = []
         self.restart()
@@ -96,7 +96,8 @@ class World:
         return self.whole
 
     def lack_of_room(self, arrival):
-        return (self.up | self.away)[arrival.place.site.identity].lack_of_room
+        node = (self.up | self.away)[arrival.place.site.identity]
+        return "too little memory" if arrival.seat in node.seats_too_large else ""
 
     def join(self, name, **report):
         self.up[name] = Node(name, **report)

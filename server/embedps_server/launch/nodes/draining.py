@@ -35,7 +35,8 @@ def node_list(planner: Planner) -> NodeList:
             names.get(move[2], ""),
         )
     seating = Seating(site_map.present.formation, site_map.present.sites)
-    listed.is_even = not (lineup and lineup.move) and not seating.evening_move(open_sites(site_map, roster))
+    evening_move = seating.evening_move(open_sites(site_map, roster), planner.moves.refusals)
+    listed.is_even = not (lineup and lineup.move) and not evening_move
     return listed
 
 

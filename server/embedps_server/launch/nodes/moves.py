@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from embedps._core.clock import Clock
 from embedps._core.errors import Unavailable
@@ -15,13 +17,23 @@ from embedps_server.launch.nodes.replica_roster import Replication
 from embedps_server.launch.nodes.spreading import Seating
 from embedps_server.launch.posts import plain_name
 from embedps_server.launch.site_map import Arrival, SiteMap
+from embedps_server.launch.sites import Site
 
 log = logging.getLogger("embedps")
 
-# For how long a node gets no further replica, after one could not start or had no room there.
-_SHUNNED_SECONDS = 30.0
+# Until a move that was given up is tried again.
+_PAUSE_SECONDS = 30.0
 # For how long one request to rebalance holds.
 _REBALANCE_SECONDS = 3.0
+
+
+class _Setback(NamedTuple):
+    at: float
+    cause: str
+
+
+def _last_cause(*setbacks: Mapping[Any, _Setback]) -> str:
+    return max((each for some in setbacks for each in some.values()), default=_Setback(0, "")).cause
 
 
 class Moves:
@@ -31,38 +43,65 @@ class Moves:
         self.problem = ""
         # The replica's name, and the identities of the two nodes.
         self.under_way: tuple[str, str, str] | None = None
-        # By identity, until when, and why.
-        self._shunned: dict[str, tuple[float, str]] = {}
-        self._rebalances_until = -math.inf
+        # By identity, nodes that get no replica for a while.
+        self._shunned: dict[str, _Setback] = {}
+        # By seat and identity, where there was no room. That node may have enough for another seat.
+        self.refusals: dict[tuple[int, str], _Setback] = {}
+        self._asked_at, self._rebalances = -math.inf, False
         self._done_since: float | None = None
 
     def rebalance(self) -> None:
-        self._rebalances_until = self._clock.monotonic() + _REBALANCE_SECONDS
+        now = self._clock.monotonic()
+        if now >= self._asked_at + _REBALANCE_SECONDS:
+            # A new command, before which room may have been made.
+            self.refusals.clear()
+        self._asked_at, self._rebalances = now, True
 
     def next(self, site_map: SiteMap, attendance: Attendance) -> Advice:
         """While none is under way."""
         self._done_since, self.problem, now = None, "", self._clock.monotonic()
         self._patience.renew()
-        self._shunned = {node: shun for node, shun in self._shunned.items() if now < shun[0]}
-        present, closed = site_map.present, closed_nodes(site_map)
-        seating, up = Seating(present.formation, present.sites), {each.site for each in attendance.up()}
+        self._shunned = {node: shun for node, shun in self._shunned.items() if now < shun.at + _PAUSE_SECONDS}
+        seating = Seating(site_map.present.formation, site_map.present.sites)
         takers = [site for site in open_sites(site_map, attendance) if site.identity not in self._shunned]
-        why_not = next((why for _, why in self._shunned.values()), "")
+        move = self._draining_move(site_map, attendance, seating, takers)
+        if move is None and now < self._asked_at + _REBALANCE_SECONDS:
+            move = seating.evening_move(takers, self.refusals) if self._rebalances else None
+            if move is None:
+                self.problem, self._rebalances = (
+                    self.problem or _last_cause(self._shunned, self.refusals),
+                    False,
+                )
+        if move is None:
+            return Advice()
+        self.refusals.pop((move[0], move[1].identity), None)
+        return Advice(new_move=(move[0], move[1].identity))
+
+    def _draining_move(
+        self, site_map: SiteMap, attendance: Attendance, seating: Seating, takers: Sequence[Site]
+    ) -> tuple[int, Site] | None:
+        """One that has not been refused, or else the one that was refused longest ago."""
+        present, closed, up = (
+            site_map.present,
+            closed_nodes(site_map),
+            {each.site for each in attendance.up()},
+        )
+        again = []
         for seat, site in enumerate(present.sites):
             if site.identity not in closed:
                 continue
             name = plain_name(present.name_of(seat))
             if site not in up and not self._replication.can_do_without(seat):
                 self.problem = f"{site.host} is away, and {name} has no other copy"
-            elif target := seating.best_for(seat, takers):
-                return Advice(new_move=(seat, target.identity))
-            else:
-                self.problem = why_not or f"no node that is up may take {name}"
-        if now < self._rebalances_until:
-            if move := seating.evening_move(takers):
-                return Advice(new_move=(move[0], move[1].identity))
-            self.problem, self._rebalances_until = self.problem or why_not, -math.inf
-        return Advice()
+                continue
+            refused = {each: last for each in takers if (last := self.refusals.get((seat, each.identity)))}
+            if target := seating.best_for(seat, [each for each in takers if each not in refused]):
+                return seat, target
+            again += [(last.at, seat, each) for each, last in refused.items() if seating.may_take(seat, each)]
+            self.problem = _last_cause(self._shunned, refused) or f"no node that is up may take {name}"
+        if again and min(again)[0] + _PAUSE_SECONDS <= self._clock.monotonic():
+            return min(again)[1:]
+        return None
 
     def follow(
         self, move: Move, site_map: SiteMap, attendance: Attendance, ports: NodePorts
@@ -92,7 +131,7 @@ class Moves:
         if is_source_away and not self._replication.can_do_without(seat):
             return site_map, self._give_up(move, f"{present.sites[seat].host} is away")
         if move.stage == Move.COPYING and (lack := self._replication.lack_of_room(arrival)):
-            return site_map, self._give_up(move, lack)
+            return site_map, self._give_up(move, lack, refused=seat)
         self.problem = attendance.process_on(move.node, present.formation.epoch, seat).problem
         is_failing = self._patience.has_run_out(self.problem)
         return site_map, self._give_up(move, self.problem) if is_failing else Advice()
@@ -115,11 +154,15 @@ class Moves:
             return True
         return self._clock.monotonic() - self._done_since >= SILENT_SECONDS
 
-    def _give_up(self, move: Move, why: str) -> Advice:
+    def _give_up(self, move: Move, why: str, refused: int | None = None) -> Advice:
+        """With `refused`, the node lacks only the room for that seat."""
         if move.stage != Move.COPYING:
             return Advice()
-        if move.node not in self._shunned:
+        if move.node not in self._shunned and (refused, move.node) not in self.refusals:
             log.warning("giving up the move of replica %d of shard %d: %s", move.replica, move.shard, why)
-        self._shunned[move.node] = self._clock.monotonic() + _SHUNNED_SECONDS, why
-        self.problem = why
+        setback, self.problem = _Setback(self._clock.monotonic(), why), why
+        if refused is None:
+            self._shunned[move.node] = setback
+        else:
+            self.refusals[refused, move.node] = setback
         return Advice(ends_move=move)

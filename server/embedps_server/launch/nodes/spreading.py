@@ -44,12 +44,18 @@ class Seating:
     def best_for(self, seat: int, nodes: Iterable[Site]) -> Site | None:
         return min(self.furthest(seat, nodes), key=lambda site: self.load[site.identity], default=None)
 
-    def evening_move(self, nodes: Sequence[Site]) -> tuple[int, Site] | None:
-        """A seat of one of these nodes, and another that has two fewer and is as far from its peers."""
+    def evening_move(
+        self, nodes: Sequence[Site], barred: Collection[tuple[int, str]] = ()
+    ) -> tuple[int, Site] | None:
+        """A seat of one of these nodes, and another that has two fewer and is as far from its peers.
+
+        `barred` are seats, each with the identity of a node that cannot take it.
+        """
         for seat, source in sorted(
             self.sites.items(), key=lambda item: (-self.load[item[1].identity], -item[0])
         ):
             emptier = [site for site in nodes if self.load[site.identity] + 1 < self.load[source.identity]]
+            emptier = [site for site in emptier if (seat, site.identity) not in barred]
             target = self.best_for(seat, emptier) if source in nodes else None
             if target and self._closeness(seat, target) <= self._closeness(seat, source):
                 return seat, target
