@@ -9,6 +9,7 @@ import pytest
 
 import embedps
 from embedps_server import LocalCluster
+from tests.support.freezing import freeze
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -80,11 +81,11 @@ def test_a_replica_that_is_out_of_step_is_promoted_only_after_a_yes(psctl, clien
     roles = by_role(client)
     frozen = [roles["backup"].pid]
     try:
-        os.kill(roles["backup"].pid, signal.SIGSTOP)
+        freeze(roles["backup"].pid)
         client.table("kept").put([99], 1.0)
         assert psctl("status", "--json", expect=3).json["shards"][0]["state"] == "degraded"
         frozen.append(roles["primary"].pid)
-        os.kill(roles["primary"].pid, signal.SIGSTOP)
+        freeze(roles["primary"].pid)
         os.kill(roles["backup"].pid, signal.SIGCONT)
         wait_until(lambda: "Go ahead?" in psctl("shard", "promote", 0, answer="n\n", expect=None).stderr)
         assert f"replica {roles['backup'].index} is" in psctl("shard", "promote", 0, "--yes").stdout

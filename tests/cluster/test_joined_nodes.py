@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import os
 import shutil
-import signal
 
 import grpc
 import psutil
@@ -16,6 +14,7 @@ from embedps._wire.channel import open_channel
 from embedps.v1 import nodes_pb2
 from tests.cluster.test_isolation import is_loopback, listening_addresses
 from tests.service.test_token import status_of
+from tests.support.freezing import freeze
 from tests.support.machines import Machines, training
 from tests.support.nodes import living, psctl
 from tests.support.waiting import wait_until
@@ -101,7 +100,7 @@ def test_ray_listens_on_loopback_alone(machines, client):
 def test_a_frozen_shard_makes_its_node_unready_and_the_head_restarts_it(machines, client):
     before = shards(client)
     with training(client):
-        os.kill(before[2][1], signal.SIGSTOP)
+        freeze(before[2][1])
         assert machines.page("a", "/ready") == (503, "not serving: shard-2\n")
         restarted = psctl("shard", "restart", 2, env=machines.env).stdout
     after = shards(client)

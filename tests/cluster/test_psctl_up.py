@@ -20,6 +20,7 @@ import embedps
 from embedps_server import LocalCluster
 from embedps_server.machine.addresses import accepts_connections, reserve_ports
 from tests.support.dashboard import dashboard_queries
+from tests.support.freezing import freeze
 from tests.support.nodes import PSCTL, clean_environment, living, psctl
 from tests.support.waiting import wait_until
 
@@ -155,7 +156,7 @@ def test_the_node_starts_again_when_ray_itself_dies(up):
 
 def test_sigterm_stops_it_cleanly_even_with_a_frozen_shard(up):
     processes = processes_of(up)
-    os.kill(up.client.status().shards[1].pid, signal.SIGSTOP)
+    freeze(up.client.status().shards[1].pid)
     up.process.terminate()
     assert up.process.wait() == 0
     assert not living(processes)

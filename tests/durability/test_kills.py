@@ -12,6 +12,7 @@ import embedps
 from embedps_server import LocalCluster
 from tests.durability import chaos, chaos_faults
 from tests.support.clients import TRANSPORTS
+from tests.support.freezing import freeze
 from tests.support.stored_files import contents
 from tests.support.sums import IDS, add, sums, sums_table
 
@@ -87,7 +88,7 @@ def test_a_frozen_shard_is_named_by_the_timeout_and_the_call_counts_once(doomed,
     with embedps.connect(doomed.address, timeout=2, transport=transport) as client:
         table = client.table("sums")
         lookup, pid = table.lookup(IDS), client.status().shards[1].pid
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
         try:
             began = time.monotonic()
             with pytest.raises(embedps.Unavailable, match="shard 1 at") as failure:
@@ -104,7 +105,7 @@ def test_a_frozen_shard_is_named_by_the_timeout_and_the_call_counts_once(doomed,
 def test_a_change_names_a_frozen_shard_and_can_be_finished_later(doomed, survivor):
     pid = survivor.status().shards[1].pid
     with embedps.connect(doomed.address, timeout=3) as client:
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
         try:
             with pytest.raises(embedps.Unavailable, match="shard 1 at") as failure:
                 sums_table(client)

@@ -10,6 +10,7 @@ from embedps_server import LocalCluster
 from tests.durability import chaos
 from tests.replication.groups import settled
 from tests.support.clients import TRANSPORTS
+from tests.support.freezing import freeze
 from tests.support.sums import IDS, add, sums, sums_table
 
 pytestmark = pytest.mark.slow
@@ -28,7 +29,7 @@ def test_a_call_that_waits_on_a_frozen_primary_goes_to_the_next(doomed, transpor
         add(table := sums_table(client, transport), 1)
         settled(client)
         lookup, pid = table.lookup(IDS), client.status().shards[0].pid
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
         try:
             add(table, 10, lookup)
         finally:

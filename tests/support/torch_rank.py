@@ -16,6 +16,7 @@ import embedps
 import embedps.torch as et
 from embedps import optim
 from embedps.torch import _pushes
+from tests.support.freezing import freeze
 from tests.support.torch_twins import OPTIMIZERS, batch, loss_of, our_model
 from tests.support.waiting import wait_until
 
@@ -142,7 +143,7 @@ def frozen_shard(client):
         sparse = et.SparseOptimizer(module)
         module(torch.arange(8)).sum().backward()
         dist.barrier()
-        os.kill(shard, signal.SIGSTOP)
+        freeze(shard)
         try:
             refusal = refusal_of(sparse.step)
         finally:
@@ -199,7 +200,7 @@ def stale(client):
         saved = None if dist.get_rank() else module.table.export().values[:, 0].tolist()
         dist.barrier()
         _pushes.push_sparse = push
-        os.kill(shard, signal.SIGSTOP)
+        freeze(shard)
         try:
             refusals = [refusal_of(step).partition(":")[0] for _ in range(3)]
         finally:

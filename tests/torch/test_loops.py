@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import embedps
 import embedps.torch as et
 from embedps import Feature, optim
+from tests.support.freezing import freeze
 from tests.support.torch_twins import (
     DIM,
     OPTIMIZERS,
@@ -367,7 +368,7 @@ def test_a_step_that_failed_is_finished_by_the_next_call(cluster, client, unit):
         sparse, scaler = et.SparseOptimizer(module), torch.amp.GradScaler("cpu", init_scale=8)
         scaler.scale(module(torch.arange(20)).sum()).backward()
         shard = client.status().shards[1].pid
-        os.kill(shard, signal.SIGSTOP)
+        freeze(shard)
         try:
             with pytest.raises(embedps.Unavailable, match="shard 1"):
                 scaler.step(sparse)
