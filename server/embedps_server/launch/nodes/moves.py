@@ -68,10 +68,8 @@ class Moves:
         if move is None and now < self._asked_at + _REBALANCE_SECONDS:
             move = seating.evening_move(takers, self.refusals) if self._rebalances else None
             if move is None:
-                self.problem, self._rebalances = (
-                    self.problem or _last_cause(self._shunned, self.refusals),
-                    False,
-                )
+                self.problem = self.problem or _last_cause(self._shunned, self.refusals)
+                self._rebalances = False
         if move is None:
             return Advice()
         self.refusals.pop((move[0], move[1].identity), None)
@@ -81,11 +79,8 @@ class Moves:
         self, site_map: SiteMap, attendance: Attendance, seating: Seating, takers: Sequence[Site]
     ) -> tuple[int, Site] | None:
         """One that has not been refused, or else the one that was refused longest ago."""
-        present, closed, up = (
-            site_map.present,
-            closed_nodes(site_map),
-            {each.site for each in attendance.up()},
-        )
+        present, closed = site_map.present, closed_nodes(site_map)
+        up = {each.site for each in attendance.up()}
         again = []
         for seat, site in enumerate(present.sites):
             if site.identity not in closed:
