@@ -1,7 +1,6 @@
 """What training loops do between a forward pass and a step."""
 
 import copy
-import gc
 import os
 import signal
 import tracemalloc
@@ -16,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import embedps
 import embedps.torch as et
 from embedps import Feature, optim
+from tests.support.allocations import bytes_kept_by
 from tests.support.freezing import freeze
 from tests.support.torch_twins import (
     DIM,
@@ -398,17 +398,9 @@ def test_memory_stays_flat(client, loop):
                 sparse.step()
 
     run(20)
-    # Without the collector, a reference cycle shows too. One pass that is kept takes 19 kB.
-    gc.disable()
-    tracemalloc.start()
-    try:
-        run(passes)
-        grown, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-        gc.enable()
 
-    assert grown < 600_000
+    # One pass that is kept takes 22 kB, and up to 16 wait to be merged.
+    assert bytes_kept_by(lambda: run(passes)) < (450_000 if loop == "backward" else 20_000)
 
 
 def test_a_kept_loss_does_not_keep_its_lookup(client):

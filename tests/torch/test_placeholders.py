@@ -1,10 +1,8 @@
 """Whatever is done to a converted module's output gives what it gives with torch's own, also in backward."""
 
 import copy
-import gc
 import io
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import embedps
 import embedps.torch as et
+from tests.support.allocations import bytes_kept_by
 from tests.support.plain_models import adagrad, assert_same_weights, converted
 from tests.support.torch_twins import assert_close, needs_torchscript
 
@@ -235,13 +234,5 @@ def test_memory_stays_flat_without_the_collector(twins):
             optimizer.step()
 
     train(10)
-    gc.disable()
-    tracemalloc.start()
-    try:
-        train(100)
-        grown, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-        gc.enable()
 
-    assert grown < 300_000
+    assert bytes_kept_by(lambda: train(100)) < 20_000
