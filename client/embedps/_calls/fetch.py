@@ -1,5 +1,8 @@
 """A lookup of any number of features in any number of tables."""
 
+# Or every call would evaluate the annotations of its inner functions.
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

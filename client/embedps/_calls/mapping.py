@@ -1,5 +1,8 @@
 """A table as a map: put, erase, contains, clear."""
 
+# Or every call would evaluate the annotations of its inner functions.
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

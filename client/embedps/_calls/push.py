@@ -1,5 +1,8 @@
 """Pushing gradients: a lookup's, or sparse ones."""
 
+# Or every call would evaluate the annotations of its inner functions.
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -33,15 +33,16 @@ FIRST_RECORD = HEADER_BYTES + 2 * _MARK_BYTES
 _ZEROS = memoryview(bytes(PAGESIZE))
 
 
-class _Mark(NamedTuple):
+class Mark(NamedTuple):
     # Records reached this far in the page cache of that boot, and this far on the disk itself.
     written: int
     boot: int
     synced: int
     first_seed: int
 
-    def write(self, disk: Disk, fd: int, number: int) -> None:
-        disk.write(fd, [2 * sealed(_MARK.pack(*self), number)], HEADER_BYTES)
+
+def _write_mark(disk: Disk, fd: int, number: int, mark: tuple[int, int, int, int]) -> None:
+    disk.write(fd, [2 * sealed(_MARK.pack(*mark), number)], HEADER_BYTES)
 
 
 class JournalEnd(NamedTuple):
@@ -89,8 +90,8 @@ class JournalWriter(FrameWriter):
 
     def write_mark(self) -> None:
         with self._marking:
-            mark = _Mark(self.size, self._disk.boot, self._synced, self._end.first_seed)
-            mark.write(self._disk, self.fd, self._end.number)
+            mark = self.size, self._disk.boot, self._synced, self._end.first_seed
+            _write_mark(self._disk, self.fd, self._end.number, mark)
 
 
 class JournalReader(FrameReader):
@@ -98,17 +99,17 @@ class JournalReader(FrameReader):
         super().__init__(stream, name, JOURNAL_FILE, number)
         self._number = number
         if self.version == 1:
-            self.mark = _Mark(0, 0, 0, 0)
+            self.mark = Mark(0, 0, 0, 0)
         else:
             self.mark = self._read_mark()
             self.offset, self.chained_seed = FIRST_RECORD, self.mark.first_seed
         # Once the machine has restarted, what was never synced may be gone without anything being damaged.
         self.promised = self.mark.written if self.mark.boot == disk.boot else self.mark.synced
 
-    def _read_mark(self) -> _Mark:
+    def _read_mark(self) -> Mark:
         for copy in [self._stream.read(_MARK_BYTES) for _ in range(2)]:
             if len(copy) == _MARK_BYTES and copy == sealed(copy[: _MARK.size], self._number):
-                return _Mark(*_MARK.unpack_from(copy))
+                return Mark(*_MARK.unpack_from(copy))
         raise self.damaged("its mark's checksum does not match")
 
     @property
@@ -148,5 +149,5 @@ def sync_closed_journal(disk: Disk, path: Path, number: int) -> None:
         reader = JournalReader(stream, str(path), number, disk)
     if reader.promised > reader.mark.synced:
         with contextlib.closing(FrameWriter(disk, path, disk.create(path, overwrite=True))) as file:
-            reader.mark._replace(synced=reader.promised).write(disk, file.fd, number)
+            _write_mark(disk, file.fd, number, reader.mark._replace(synced=reader.promised))
             disk.sync(file.fd)

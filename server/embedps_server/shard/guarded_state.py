@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NoReturn
 
 from embedps._core.errors import DataLoss, Unavailable
@@ -31,12 +31,21 @@ class GuardedState:
         # Of the last term that this replica led. It is replaced under the lock, but may end at any time.
         self.lead: Lead | None = None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """The lock, and a state that has every journalled call in it."""
-        with self._lock:
+        # Not a generator, which would cost every call several times as much.
+        return self
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        try:
             self._run_deferred()
-            yield
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *_error: object) -> None:
+        self._lock.release()
 
     def defer(self, work: Callable[[], None]) -> None:
         self._deferred = work

@@ -1,7 +1,7 @@
 """Whether a replica's disk is fit for a primary."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 from embedps._core.clock import Clock
 from embedps_server.log.folder import ShardFolder
@@ -32,13 +32,12 @@ class DiskWatch:
             return f"a write in {self._folder.path} has hung for {_HUNG_SECONDS:g} s"
         return self._failure
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        self._writes[write := object()] = self._clock.monotonic()
+    def over(self, write: Callable[..., None], *arguments: Any) -> None:
+        self._writes[key := object()] = self._clock.monotonic()
         try:
-            yield
+            write(*arguments)
         finally:
-            del self._writes[write]
+            del self._writes[key]
 
     def probe(self, refusal: str, has_reserve: bool) -> bool:
         """Whether there is room. `refusal` is why a record was refused since the last probe, if one was."""
@@ -52,17 +51,19 @@ class DiskWatch:
         return not failure
 
     def _try_writing(self) -> str:
-        disk, path = self._folder.disk, self._folder.path / "probe.tmp"
         try:
-            with self.writing():
-                fd = disk.create(path)
-                try:
-                    disk.remove(path)
-                    disk.allocate(fd, 0, max(self.refused_bytes, _LEAST_PROBE_BYTES))
-                finally:
-                    disk.close(fd)
+            self.over(self._allocate, max(self.refused_bytes, _LEAST_PROBE_BYTES))
         except FileNotFoundError:
             pass  # The folder is about to be written again.
         except OSError as error:
             return f"cannot write in {self._folder.path}: {error.strerror}"
         return ""
+
+    def _allocate(self, size: int) -> None:
+        disk, path = self._folder.disk, self._folder.path / "probe.tmp"
+        fd = disk.create(path)
+        try:
+            disk.remove(path)
+            disk.allocate(fd, 0, size)
+        finally:
+            disk.close(fd)

@@ -30,15 +30,13 @@ class ReplicaStorage(FolderStorage):
 
     def append_frame(self, frame: Frame, must_fit: bool) -> None:
         try:
-            with self.watch.writing():
-                super().append_frame(frame, must_fit)
+            self.watch.over(super().append_frame, frame, must_fit)
         except Unavailable:
             self.watch.refused_bytes = frame.size
             raise
 
     def sync(self) -> None:
-        with self.watch.writing():
-            super().sync()
+        self.watch.over(super().sync)
 
     def hold_room(self, state_bytes: int, for_call: bool = True) -> None:
         try:
