@@ -18,6 +18,10 @@ from embedps_server.store.succession import columns
 from embedps_server.store.succession.bequest import rows_per_page
 from embedps_server.store.table import Table
 
+# Sources remember only so many erasures. A row whose erasure is missed takes the room of a new one, which
+# the last round must then fetch while calls wait.
+_PAGES_BETWEEN_ERASURES = 16
+
 
 class _Mark(NamedTuple):
     """A source's table, when the last whole pass over it began."""
@@ -33,11 +37,11 @@ class RowCopier:
         self._marks: dict[tuple[int, int], _Mark] = {}
         # Likewise, the first erasure that has not been followed.
         self._erasures: dict[tuple[int, int], int] = {}
-        self.copied = 0
+        self.copied = self._pages_since_erasures = 0
 
     def make_pass(self, pace: float) -> Copying:
         for table in self._log.state.tables.values():
-            yield from self._make_room(table)
+            yield from self._follow_erasures(table)
             for source in self._sources.of(table.share):
                 while not (yield from self._follow_changes(table, source, pace)):
                     pass
@@ -51,7 +55,7 @@ class RowCopier:
                     f"all rows of shard {source} must be copied again, since a process restarted"
                 )
 
-    def _make_room(self, table: Table) -> Copying:
+    def _follow_erasures(self, table: Table) -> Copying:
         """Removes the rows that the sources have lost, as far as they remember them."""
         key = table.info.incarnation
         for source in self._sources.of(table.share):
@@ -65,6 +69,14 @@ class RowCopier:
                     ids = ids[table.find(ids).slots >= 0]
                 yield from self.erase(table, np.unique(ids))
                 self._erasures[key, source] = page.position
+
+    def _keep_up_with_erasures(self) -> Copying:
+        """Those of every table, at no more than about one request for each page of rows."""
+        self._pages_since_erasures += 1
+        if self._pages_since_erasures >= max(_PAGES_BETWEEN_ERASURES, len(self._erasures)):
+            self._pages_since_erasures = 0
+            for table in self._log.state.tables.values():
+                yield from self._follow_erasures(table)
 
     def _follow_changes(
         self, table: Table, source: int, pace: float = 0
@@ -87,8 +99,11 @@ class RowCopier:
                 return False
             self._erasures.setdefault(key, page.erasures)
             if page.count > table.capacity - len(table):
-                yield from self._make_room(table)
+                yield from self._follow_erasures(table)
             self._write(table, page, data)
+            # Not in the last round: a table that has its order is complete, and an erased id may be back.
+            if not self._sources.order.is_final:
+                yield from self._keep_up_with_erasures()
         assert began is not None
         self._marks[key] = began
         return True

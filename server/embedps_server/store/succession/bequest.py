@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedps._core.jit import Ints, Slots, kernel, reads, writes
+from embedps._core.jit import AHEAD, Ints, Slots, kernel, prefetch_item, reads, writes
 from embedps._core.placement import Placement, owner
 from embedps_server.store.directory import Directory
 from embedps_server.store.index.entries import ABSENT, ENTRY, Entries
@@ -34,7 +34,9 @@ class Census(NamedTuple):
     @classmethod
     def of(cls, directory: Directory) -> "Census":
         slots = directory.order()
-        return cls(slots, directory.entries["id"][slots])
+        ids = np.empty(len(slots), np.int64)
+        _gather_ids(directory.entries, slots, ids)
+        return cls(slots, ids)
 
 
 def rows_per_page(share: TableShare) -> int:
@@ -95,6 +97,13 @@ class Portion:
         page, positions = self._ranked(census, position)
         page.columns["count"] = self._table.waiting.counts[census.slots[positions]]
         return page
+
+
+@kernel(reads(ENTRY), reads(np.int32), writes(np.int64))
+def _gather_ids(entries: Entries, slots: Slots, ids: Ints) -> None:
+    for i in range(len(slots)):
+        prefetch_item(entries, slots[min(i + 4 * AHEAD, len(slots) - 1)])
+        ids[i] = entries[slots[i]].id
 
 
 @kernel(reads(np.int64), np.bool_, np.int64, np.int64, np.int64, writes(np.int32))
