@@ -14,8 +14,7 @@ from embedps._core.jit import Bytes, Ints
 from embedps.v1.scaling_pb2 import BequeathRequest, Bequest, Inheritance
 from embedps_server.shard.succession.heir_log import HeirLog
 from embedps_server.shard.succession.sources import Copying, Sources
-from embedps_server.store.succession import columns
-from embedps_server.store.succession.bequest import rows_per_page
+from embedps_server.store.succession import bequest, columns
 from embedps_server.store.table import Table
 
 # Sources remember only so many erasures. A row whose erasure is missed takes the room of a new one, which
@@ -37,7 +36,7 @@ class RowCopier:
         self._marks: dict[tuple[int, int], _Mark] = {}
         # Likewise, the first erasure that has not been followed.
         self._erasures: dict[tuple[int, int], int] = {}
-        self.copied = self._pages_since_erasures = 0
+        self.copied = self._bytes_since_erasures = 0
 
     def make_pass(self, pace: float) -> Copying:
         for table in self._log.state.tables.values():
@@ -70,11 +69,12 @@ class RowCopier:
                 yield from self.erase(table, np.unique(ids))
                 self._erasures[key, source] = page.position
 
-    def _keep_up_with_erasures(self) -> Copying:
-        """Those of every table, at no more than about one request for each page of rows."""
-        self._pages_since_erasures += 1
-        if self._pages_since_erasures >= max(_PAGES_BETWEEN_ERASURES, len(self._erasures)):
-            self._pages_since_erasures = 0
+    def _keep_up_with_erasures(self, bytes_copied: int) -> Copying:
+        """Those of every table, at no more than about one request for each full page of rows."""
+        self._bytes_since_erasures += bytes_copied
+        pages = max(_PAGES_BETWEEN_ERASURES, len(self._erasures))
+        if self._bytes_since_erasures >= pages * bequest.PAGE_BYTES:
+            self._bytes_since_erasures = 0
             for table in self._log.state.tables.values():
                 yield from self._follow_erasures(table)
 
@@ -103,14 +103,14 @@ class RowCopier:
             self._write(table, page, data)
             # Not in the last round: a table that has its order is complete, and an erased id may be back.
             if not self._sources.order.is_final:
-                yield from self._keep_up_with_erasures()
+                yield from self._keep_up_with_erasures(len(data))
         assert began is not None
         self._marks[key] = began
         return True
 
     def fetch(self, table: Table, ids: Ints) -> Copying:
         """From sources that have retired."""
-        owners, most = self._sources.placement(table.share).owners(ids), rows_per_page(table.share)
+        owners, most = self._sources.placement(table.share).owners(ids), bequest.rows_per_page(table.share)
         for source in self._sources.of(table.share):
             own = ids[owners == source]
             for start in range(0, len(own), most):

@@ -1,16 +1,22 @@
-"""What is left to do while calls wait, counted in rows."""
+"""Rows that go while the new shards copy."""
 
 import numpy as np
+import pytest
 
 import embedps
 from embedps_server.shard.succession.row_copier import RowCopier
+from embedps_server.shard.succession.source import Source
 from embedps_server.store.succession import bequest
 from tests.support.scaling import scale
 from tests.support.servers import Servers
 
 
-def test_tables_that_evict_more_than_they_remember_while_they_are_copied_leave_nothing_to_fetch(monkeypatch):
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
     monkeypatch.setattr(bequest, "PAGE_BYTES", 400)
+
+
+def test_tables_that_evict_more_than_they_remember_while_they_are_copied_leave_nothing_to_fetch(monkeypatch):
     arrivals, fetched = list(np.arange(10_000, 12_000).reshape(-1, 10)), []
     write, fetch = RowCopier._write, RowCopier.fetch
 
@@ -38,3 +44,22 @@ def test_tables_that_evict_more_than_they_remember_while_they_are_copied_leave_n
 
         assert not arrivals
         assert set(fetched) == {0}
+
+
+def test_an_id_that_went_and_came_back_just_before_the_switch_stays(monkeypatch):
+    retire = Source.retire
+
+    def change_and_retire(source, request):
+        first.erase([1])
+        first.put([1], [[7.0]])
+        second.put(range(1000), np.ones((1000, 1)))
+        retire(source, request)
+
+    monkeypatch.setattr(Source, "retire", change_and_retire)
+    with Servers(shards=1) as servers, embedps.connect(servers.address) as client:
+        first, second = (client.create_table(name, 1, capacity=5000) for name in ("first", "second"))
+        first.lookup([1])
+
+        assert scale(servers, shards=2).rows == 1001
+
+        assert first.get([1], insert=False).tolist() == [[7.0]]
