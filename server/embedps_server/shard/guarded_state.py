@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from embedps._core.errors import DataLoss, Unavailable
@@ -31,21 +31,13 @@ class GuardedState:
         # Of the last term that this replica led. It is replaced under the lock, but may end at any time.
         self.lead: Lead | None = None
 
-    def locked(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         """The lock, and a state that has every journalled call in it."""
-        # Not a generator, which would cost every call several times as much.
-        return self
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        try:
+        # An `__exit__` of our own would be quicker, but a failure to call it would keep the lock for good.
+        with self._lock:
             self._run_deferred()
-        except BaseException:
-            self._lock.release()
-            raise
-
-    def __exit__(self, *_error: object) -> None:
-        self._lock.release()
+            yield
 
     def defer(self, work: Callable[[], None]) -> None:
         self._deferred = work
